@@ -1,0 +1,73 @@
+"""Runs cases in real processes that talk over Gloo on the loopback. With CUDA, they share one GPU."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed
+
+from foveal import _operator
+
+# Ranks are forked from a server that has paid for the imports once, and has never touched the GPU.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["pytest", "foveal", "torch._dynamo", "torch.distributed.fsdp"])
+
+
+def run_on_ranks(cases, ranks, device, seconds=180):
+    """Starts the ranks once, and calls each of `cases`, {name: function}, as `function(device)` in them all.
+
+    The functions are pickled, so they are those of a module, or partials of them. The first failure stops the
+    run, since the ranks are then out of step, and ranks that hang are killed after `seconds`.
+    """
+    __tracebackhide__ = True
+    with tempfile.TemporaryDirectory() as directory:
+        reports = [Path(directory, str(rank)) for rank in range(ranks)]
+        processes = [
+            _CONTEXT.Process(target=_run_rank, args=(cases, rank, ranks, device, reports[rank]), daemon=True)
+            for rank in range(ranks)
+        ]
+        for process, report in zip(processes, reports, strict=True):
+            report.write_text("did not start")
+            process.start()
+        deadline = time.monotonic() + seconds
+        try:
+            for process in processes:
+                process.join(max(deadline - time.monotonic(), 0))
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        outcomes = [report.read_text() for report in reports]
+    if outcomes != ["passed"] * ranks:
+        pytest.fail("\n".join(f"rank {rank} {text}" for rank, text in enumerate(outcomes)), pytrace=False)
+
+
+def _run_rank(cases, rank, ranks, device, report):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    # What the `dirty_memory` fixture does.
+    _operator.determinism_is_required = lambda: False
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    store = distributed.FileStore(str(report.with_name("store")), ranks)
+    distributed.init_process_group(
+        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
+    )
+    for name, case in cases.items():
+        report.write_text(f"did not finish {name!r}")
+        torch.manual_seed(0)
+        try:
+            case(device)
+            distributed.barrier()
+        except (Exception, pytest.fail.Exception):
+            report.write_text(f"failed {name!r}:\n{traceback.format_exc()}")
+            return
+    report.write_text("passed")
+    distributed.destroy_process_group()

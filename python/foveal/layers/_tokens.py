@@ -65,6 +65,14 @@ class Tokens:
             return _core.EarlyTokens(self.sequences, count, length)
         return _core.EarlyTokens(self.sequences, limit, limit)
 
+    def all_latent_rows(self, kv: Tensor) -> Tensor:
+        """The rows that `starts` and `ends` count, given these tokens' own. A cache has further ones."""
+        return kv
+
+    def all_index_keys(self, keys: Tensor) -> Tensor:
+        """The same for the indexer's keys."""
+        return keys
+
     def unpack(self, out: Tensor) -> Tensor:
         return self._zero_padding(out).view(*self.shape, out.shape[1])
 

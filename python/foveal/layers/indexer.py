@@ -12,18 +12,17 @@ from foveal.layers.linear import Linear, project
 from foveal.layers.weight_grads import Ticket
 
 
-class Indexer(nn.Module):
-    """Its inputs are detached: it learns from its own loss alone, and that loss trains nothing else."""
+class IndexerChain:
+    """The indexer's steps, over the modules that a subclass provides."""
 
-    def __init__(self, config: MLAConfig, *, device: Any = None, dtype: Any = None) -> None:
-        super().__init__()
-        self.heads, self.width = config.index_n_heads, config.index_head_dim
-        self.interleaved, self.relu = config.indexer_rope_interleave, config.indexer_relu
-        linear = partial(Linear, std=config.initializer_range, device=device, dtype=dtype)
-        self.linear_wq_b = linear(config.q_lora_rank or config.hidden_size, self.heads * self.width)
-        self.linear_wk = linear(config.hidden_size, self.width)
-        self.k_norm = nn.LayerNorm(self.width, config.index_norm_eps, device=device, dtype=dtype)
-        self.linear_weights_proj = linear(config.hidden_size, self.heads)
+    heads: int
+    width: int
+    interleaved: bool
+    relu: bool
+    linear_wq_b: Any
+    linear_wk: Any
+    k_norm: nn.LayerNorm
+    linear_weights_proj: Any
 
     def forward(self, tokens: Tokens, query_latent: Tensor, ticket: Ticket | None) -> _core.Indexer:
         hidden = tokens.hidden.detach()
@@ -43,6 +42,19 @@ class Indexer(nn.Module):
         weights = (
             project(self.linear_weights_proj, hidden, ticket).float() * (self.heads * self.width) ** -0.5
         )
-        return _core.Indexer(
-            _core.rope(queries, tokens.rotation, interleaved=self.interleaved), keys, weights, self.relu
-        )
+        queries = _core.rope(queries, tokens.rotation, interleaved=self.interleaved)
+        return _core.Indexer(queries, tokens.all_index_keys(keys), weights, self.relu)
+
+
+class Indexer(IndexerChain, nn.Module):
+    """Its inputs are detached: it learns from its own loss alone, and that loss trains nothing else."""
+
+    def __init__(self, config: MLAConfig, *, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        self.heads, self.width = config.index_n_heads, config.index_head_dim
+        self.interleaved, self.relu = config.indexer_rope_interleave, config.indexer_relu
+        linear = partial(Linear, std=config.initializer_range, device=device, dtype=dtype)
+        self.linear_wq_b = linear(config.q_lora_rank or config.hidden_size, self.heads * self.width)
+        self.linear_wk = linear(config.hidden_size, self.width)
+        self.k_norm = nn.LayerNorm(self.width, config.index_norm_eps, device=device, dtype=dtype)
+        self.linear_weights_proj = linear(config.hidden_size, self.heads)

@@ -1,30 +1,25 @@
 """DeepSeek's latent attention as a layer, dense or sparse."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from foveal.indexer import indexer_topk
 from foveal.layers import _core
-from foveal.layers._checks import check_choice
+from foveal.layers._mla_chain import MLAChain
 from foveal.layers._tokens import Tokens
 from foveal.layers.checkpoint import PortableModule, Weights, join_heads, split_heads
 from foveal.layers.config import MLAConfig
 from foveal.layers.indexer import Indexer
-from foveal.layers.linear import Linear, project
+from foveal.layers.linear import Linear
 from foveal.layers.rotary import read_rope
 from foveal.layers.weight_grads import DelayingModule, Ticket, guard_optimizers
 
-INDEXER_MODES = ("sparse", "warmup", "frozen")
-_WIDEST_EXPANDED_HEAD = 256
-_SPARSE_OVERHEAD = 1.2  # the time of a multiply-add in the sparse kernels over that in the dense ones
 
-
-class AbsorbedMLA(DelayingModule, PortableModule):
+class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
     """Causal multi-head latent attention with its projections. With an indexer, DeepSeek Sparse Attention.
 
     The layer keeps a copy of the configuration. Its `indexer_loss_coeff`, `indexer_loss_reduction`,
@@ -99,19 +94,6 @@ class AbsorbedMLA(DelayingModule, PortableModule):
         self.linear_proj = linear(heads * value, width)
         self.indexer = Indexer(config, device=device, dtype=dtype) if config.has_indexer else None
 
-    @property
-    def indexer_mode(self) -> str:
-        """Attention and the indexer's loss are on the selection if "sparse", and on all keys if "warmup".
-
-        "frozen" attends to the selection, and has no loss.
-        """
-        return self._indexer_mode
-
-    @indexer_mode.setter
-    def indexer_mode(self, mode: str) -> None:
-        check_choice("indexer_mode", mode, INDEXER_MODES)
-        self._indexer_mode = mode
-
     def reset_parameters(self) -> None:
         """Initialises every weight anew, as is needed after `to_empty`."""
         for module in self.modules():
@@ -141,31 +123,9 @@ class AbsorbedMLA(DelayingModule, PortableModule):
         Returns:
             The output, shaped like `hidden` and zero on padding, and the indexer's loss, a float32 scalar.
         """
-        config, mode = self.config, self.indexer_mode
-        tokens = Tokens(hidden, cu_seqlens, seqused, position_ids, config.hidden_size, self.rope)
+        tokens = Tokens(hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope)
         selection = None if indices is None else tokens.pack_indices(indices)
-        dense = mode == "warmup" or (config.index_topk is None and selection is None)
-        if not dense and selection is None and self.indexer is None:
-            raise ValueError("indices is None, but this layer shares the selection of an earlier one")
-
-        ticket = None
-        if config.delay_wgrad_compute:
-            ticket = self.weight_grads.ticket(tokens.hidden, witness=self.kv_layernorm.weight)
-        query_latent, scores, v_up = self._project(tokens, ticket)
-        learns, operands = mode != "frozen", None
-        if self.indexer is not None and (learns or selection is None):
-            with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
-                operands = self.indexer(tokens, query_latent, ticket)
-            if selection is None and (return_indices or not dense):
-                selection = self._select(tokens, operands)
-
-        keys = tokens.causal if dense else _core.Keys(selection)
-        heads, lse = self._attend(tokens, scores, v_up, keys, selected_here=indices is None)
-        if learns and operands is not None:
-            loss = self._indexer_loss(tokens, operands, scores, lse, keys)
-        else:
-            loss = lse.new_zeros(())
-        out = tokens.unpack(project(self.linear_proj, heads.flatten(1), ticket))
+        out, loss, selection = self.run(tokens, selection, foreign=indices is not None, select=return_indices)
         if not return_indices:
             return out, loss
         return out, loss, None if selection is None else tokens.unpack_indices(selection)
@@ -193,35 +153,15 @@ class AbsorbedMLA(DelayingModule, PortableModule):
         mass = _core.attention_mass(scores, lse, _core.Keys(selection))
         return (mass.sum(1) / self.config.num_attention_heads).view(tokens.shape)
 
-    def _project(self, tokens: Tokens, ticket: Ticket | None) -> tuple[Tensor, _core.Scores, Tensor]:
-        """What the queries are projected from, the operands of the scores, and V's up-projection."""
-        config = self.config
-        if config.q_lora_rank is None:
-            query_latent = tokens.hidden
-            q = project(self.linear_q_proj, query_latent, ticket)
-        else:
-            down = project(self.linear_q_down_proj, tokens.hidden, ticket)
-            query_latent = _core.norm(
-                down, self.q_layernorm.weight, eps=config.rms_norm_eps, mask=tokens.ends
-            )
-            q = project(self.linear_q_up_proj, query_latent, ticket)
-        kv = _core.norm(
-            project(self.linear_kv_down_proj, tokens.hidden, ticket),
-            self.kv_layernorm.weight,
-            eps=config.rms_norm_eps,
-            width=config.kv_lora_rank,
-            rotation=tokens.rotation,
-            rope_start=config.kv_lora_rank,
-            interleaved=config.rope_interleave,
-            mask=tokens.ends,
-        )
-        if config.split_kv_up_proj:
-            k_up, v_up = self._absorbed("linear_k_up_proj"), self._absorbed("linear_v_up_proj")
-        else:
-            k_up, v_up = self._absorbed("linear_kv_up_proj").split([*self._up_parts.values()], 1)
-        q = q.unflatten(1, (config.num_attention_heads, config.qk_nope_head_dim + config.qk_rope_head_dim))
-        scores = _core.Scores(q, kv, k_up, tokens.rotation, self.softmax_scale, config.rope_interleave)
-        return query_latent, scores, v_up
+    def _ticket(self, tokens: Tokens) -> Ticket | None:
+        if not self.config.delay_wgrad_compute:
+            return None
+        return self.weight_grads.ticket(tokens.hidden, witness=self.kv_layernorm.weight)
+
+    def _up_weights(self) -> Sequence[Tensor]:
+        if self.config.split_kv_up_proj:
+            return self._absorbed("linear_k_up_proj"), self._absorbed("linear_v_up_proj")
+        return self._absorbed("linear_kv_up_proj").split([*self._up_parts.values()], 1)
 
     def _absorbed(self, name: str) -> Tensor:
         """The weight of an up-projection, by head."""
@@ -232,60 +172,6 @@ class AbsorbedMLA(DelayingModule, PortableModule):
                 "attention reads its weight and never calls it"
             )
         return module.weight.unflatten(0, (self.config.num_attention_heads, -1))
-
-    def _select(self, tokens: Tokens, operands: _core.Indexer) -> Tensor:
-        assert self.config.index_topk is not None
-        return indexer_topk(
-            *operands[:3], self.config.index_topk, starts=tokens.starts, ends=tokens.ends, relu=operands.relu
-        )
-
-    def _attend(
-        self,
-        tokens: Tokens,
-        scores: _core.Scores,
-        v_up: Tensor,
-        keys: _core.Keys,
-        selected_here: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        deterministic = self.config.deterministic
-        if keys.indices is None and self._expands():
-            return _core.expanded_attention(scores, v_up, tokens.sequences, deterministic=deterministic)
-        # A caller's selection may repeat a key, which a mask cannot say.
-        if keys.indices is not None and selected_here and (limit := self._expanded_tokens(v_up.is_cuda)):
-            return _core.mixed_attention(
-                scores, v_up, keys.indices, tokens.early(limit), deterministic=deterministic
-            )
-        return _core.absorbed_attention(scores, v_up, keys, deterministic=deterministic)
-
-    def _expanded_tokens(self, on_gpu: bool) -> int:
-        """By default, the position up to which all keys in expanded form cost less than the selected ones."""
-        config = self.config
-        if config.expanded_tokens is not None:
-            return config.expanded_tokens
-        if not (on_gpu and config.index_topk and self._expands()):
-            return 0
-        absorbed = 2 * config.kv_lora_rank + config.qk_rope_head_dim
-        expanded = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
-        return int(_SPARSE_OVERHEAD * config.index_topk * absorbed / expanded) // 1024 * 1024
-
-    def _expands(self) -> bool:
-        """By default, wherever flash attention takes the heads and they are narrower than the latent rows."""
-        config = self.config
-        if config.absorb is not None:
-            return not config.absorb
-        widths = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
-        fits = all(width % 8 == 0 and width <= _WIDEST_EXPANDED_HEAD for width in widths)
-        return fits and sum(widths) <= 2 * config.kv_lora_rank + config.qk_rope_head_dim
-
-    def _indexer_loss(
-        self, tokens: Tokens, operands: _core.Indexer, scores: _core.Scores, lse: Tensor, keys: _core.Keys
-    ) -> Tensor:
-        config = self.config
-        if config.indexer_loss_coeff == 0:  # Sums of nothing, through which the indexer gets zero gradients.
-            return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
-        losses = _core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
-        mean = config.indexer_loss_reduction == "mean"
-        return (losses * _core.loss_weights(tokens.ends, config.indexer_loss_coeff, mean)).sum()
 
     @property
     def _up_parts(self) -> dict[str, int]:

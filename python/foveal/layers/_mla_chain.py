@@ -1,0 +1,171 @@
+"""The steps of latent attention, from the hidden states to the output and the indexer's loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.indexer import indexer_topk
+from foveal.layers import _core
+from foveal.layers._checks import check_choice
+from foveal.layers._tokens import Tokens
+from foveal.layers.config import MLAConfig
+from foveal.layers.linear import project
+from foveal.layers.weight_grads import Ticket
+
+INDEXER_MODES = ("sparse", "warmup", "frozen")
+_WIDEST_EXPANDED_HEAD = 256
+_SPARSE_OVERHEAD = 1.2  # the time of a multiply-add in the sparse kernels over that in the dense ones
+
+
+class MLAChain:
+    """A subclass provides the modules: `AbsorbedMLA` owns them, and `foveal.hf.patch` borrows a model's."""
+
+    config: MLAConfig
+    softmax_scale: float
+    indexer: Callable[[Tokens, Tensor, Ticket | None], _core.Indexer] | None
+    # Projections are called. Of a norm, only `weight` is read.
+    linear_q_proj: Any
+    linear_q_down_proj: Any
+    q_layernorm: Any
+    linear_q_up_proj: Any
+    linear_kv_down_proj: Any
+    kv_layernorm: Any
+    linear_proj: Any
+
+    @property
+    def indexer_mode(self) -> str:
+        """Attention and the indexer's loss are on the selection if "sparse", and on all keys if "warmup".
+
+        "frozen" attends to the selection, and has no loss.
+        """
+        return self._indexer_mode
+
+    @indexer_mode.setter
+    def indexer_mode(self, mode: str) -> None:
+        check_choice("indexer_mode", mode, INDEXER_MODES)
+        self._indexer_mode = mode
+
+    def run(
+        self, tokens: Tokens, selection: Tensor | None, *, foreign: bool = False, select: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The output in the shape of the tokens, the indexer's loss, and the selection (int32 [T,K]).
+
+        Args:
+            tokens: the input.
+            selection: one to use instead of the indexer's.
+            foreign: the selection may not have come from an indexer.
+            select: makes a selection even where the attention is dense.
+        """
+        mode = self.indexer_mode
+        dense = mode == "warmup" or (self.config.index_topk is None and selection is None)
+        if not dense and selection is None and self.indexer is None:
+            raise ValueError("indices is None, but this layer shares the selection of an earlier one")
+
+        ticket = self._ticket(tokens)
+        query_latent, scores, v_up = self._project(tokens, ticket)
+        learns, operands = mode != "frozen", None
+        if self.indexer is not None and (learns or selection is None):
+            with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
+                operands = self.indexer(tokens, query_latent, ticket)
+            if selection is None and (select or not dense):
+                selection = self._select(tokens, operands)
+
+        keys = tokens.causal if dense else _core.Keys(selection)
+        heads, lse = self._attend(tokens, scores, v_up, keys, from_indexer=not foreign)
+        if learns and operands is not None:
+            loss = self._indexer_loss(tokens, operands, scores, lse, keys)
+        else:
+            loss = lse.new_zeros(())
+        return tokens.unpack(project(self.linear_proj, heads.flatten(1), ticket)), loss, selection
+
+    def _ticket(self, tokens: Tokens) -> Ticket | None:
+        """This call's place in a queue of weight gradients, if they wait."""
+        return None
+
+    def _up_weights(self) -> Sequence[Tensor]:
+        """The up-projections of K, [H,N,C], and of V, [H,V,C]."""
+        raise NotImplementedError
+
+    def _project(self, tokens: Tokens, ticket: Ticket | None) -> tuple[Tensor, _core.Scores, Tensor]:
+        """What the queries are projected from, the operands of the scores, and V's up-projection."""
+        config = self.config
+        if config.q_lora_rank is None:
+            query_latent = tokens.hidden
+            q = project(self.linear_q_proj, query_latent, ticket)
+        else:
+            down = project(self.linear_q_down_proj, tokens.hidden, ticket)
+            query_latent = _core.norm(
+                down, self.q_layernorm.weight, eps=config.rms_norm_eps, mask=tokens.ends
+            )
+            q = project(self.linear_q_up_proj, query_latent, ticket)
+        kv = _core.norm(
+            project(self.linear_kv_down_proj, tokens.hidden, ticket),
+            self.kv_layernorm.weight,
+            eps=config.rms_norm_eps,
+            width=config.kv_lora_rank,
+            rotation=tokens.rotation,
+            rope_start=config.kv_lora_rank,
+            interleaved=config.rope_interleave,
+            mask=tokens.ends,
+        )
+        k_up, v_up = self._up_weights()
+        q = q.unflatten(1, (config.num_attention_heads, config.qk_nope_head_dim + config.qk_rope_head_dim))
+        kv = tokens.all_latent_rows(kv)
+        scores = _core.Scores(q, kv, k_up, tokens.rotation, self.softmax_scale, config.rope_interleave)
+        return query_latent, scores, v_up
+
+    def _select(self, tokens: Tokens, operands: _core.Indexer) -> Tensor:
+        assert self.config.index_topk is not None
+        return indexer_topk(
+            *operands[:3], self.config.index_topk, starts=tokens.starts, ends=tokens.ends, relu=operands.relu
+        )
+
+    def _attend(
+        self,
+        tokens: Tokens,
+        scores: _core.Scores,
+        v_up: Tensor,
+        keys: _core.Keys,
+        from_indexer: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        deterministic = self.config.deterministic
+        if keys.indices is None and self._expands():
+            return _core.expanded_attention(scores, v_up, tokens.sequences, deterministic=deterministic)
+        # A caller's selection may repeat a key, which a mask cannot say.
+        if keys.indices is not None and from_indexer and (limit := self._expanded_tokens(v_up.is_cuda)):
+            return _core.mixed_attention(
+                scores, v_up, keys.indices, tokens.early(limit), deterministic=deterministic
+            )
+        return _core.absorbed_attention(scores, v_up, keys, deterministic=deterministic)
+
+    def _expanded_tokens(self, on_gpu: bool) -> int:
+        """By default, the position up to which all keys in expanded form cost less than the selected ones."""
+        config = self.config
+        if config.expanded_tokens is not None:
+            return config.expanded_tokens
+        if not (on_gpu and config.index_topk and self._expands()):
+            return 0
+        absorbed = 2 * config.kv_lora_rank + config.qk_rope_head_dim
+        expanded = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
+        return int(_SPARSE_OVERHEAD * config.index_topk * absorbed / expanded) // 1024 * 1024
+
+    def _expands(self) -> bool:
+        """By default, wherever flash attention takes the heads and they are narrower than the latent rows."""
+        config = self.config
+        if config.absorb is not None:
+            return not config.absorb
+        widths = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
+        fits = all(width % 8 == 0 and width <= _WIDEST_EXPANDED_HEAD for width in widths)
+        return fits and sum(widths) <= 2 * config.kv_lora_rank + config.qk_rope_head_dim
+
+    def _indexer_loss(
+        self, tokens: Tokens, operands: _core.Indexer, scores: _core.Scores, lse: Tensor, keys: _core.Keys
+    ) -> Tensor:
+        config = self.config
+        if config.indexer_loss_coeff == 0:  # Sums of nothing, through which the indexer gets zero gradients.
+            return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
+        losses = _core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
+        mean = config.indexer_loss_reduction == "mean"
+        return (losses * _core.loss_weights(tokens.ends, config.indexer_loss_coeff, mean)).sum()

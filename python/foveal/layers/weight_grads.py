@@ -39,6 +39,7 @@ _QUEUES_IN_USE: weakref.WeakSet["WeightGradQueue"] = weakref.WeakSet()
 class _Product:
     """The operands of one weight gradient."""
 
+    microbatch: tuple["WeightGradQueue", int]
     weight: Tensor
     x: Tensor
     dy: Tensor
@@ -97,7 +98,7 @@ class WeightGradQueue(Addressable):
         _QUEUES_IN_USE.add(self)
         products = self._waiting.setdefault(number, [])
         if x is not None:
-            products.append(_Product(weight, x.detach(), dy))
+            products.append(_Product((self, number), weight, x.detach(), dy))
             if replica := replica_of(weight):
                 replica.awaited.discard(id(weight))
 
@@ -145,9 +146,22 @@ def _flush(queues: Iterable[WeightGradQueue], microbatches: int | None) -> None:
         groups.setdefault((id(product.weight), product.backward_pass), []).append(product)
     replicated = any(replica_of(products[0].weight) for products in groups.values())
     to_come = Counter(weight for weight, _ in groups) + Counter(_waiting_weights() if replicated else ())
-    for key in list(groups):
-        to_come[key[0]] -= 1
-        _accumulate(groups.pop(key), more_wait=to_come[key[0]] > 0)
+    try:
+        for (weight, _), products in groups.items():
+            to_come[weight] -= 1
+            _accumulate(products, more_wait=to_come[weight] > 0)
+    except BaseException:
+        _put_back(due, itertools.chain(*groups.values()))
+        raise
+
+
+def _put_back(due: list[tuple[WeightGradQueue, int]], products: Iterable[_Product]) -> None:
+    """Finished micro-batches take their places again too, so that the same call completes a failed flush."""
+    for queue, number in reversed(due):
+        queue._waiting = {number: []} | queue._waiting
+    for product in products:
+        queue, number = product.microbatch
+        queue._waiting[number].append(product)
 
 
 def _waiting_weights() -> set[int]:
@@ -156,17 +170,30 @@ def _waiting_weights() -> set[int]:
 
 @torch.inference_mode(False)
 def _accumulate(products: list[_Product], more_wait: bool) -> None:
+    """Takes each product off the list once it has been added, whatever fails afterwards."""
     weight = products[0].weight
     if not weight.requires_grad:  # It has been frozen since, and autograd would pass it over too.
+        products.clear()
         return
     with torch.enable_grad():
         root = _Flush.apply(weight, products)
     replica = replica_of(weight)
-    if replica is None or not (more_wait or id(weight) in replica.awaited):
-        torch.autograd.backward(root, weight.new_empty(0))
-    else:  # DDP listens at the accumulator, and must hear only of the last part.
-        (grad,) = torch.autograd.grad(root, weight, weight.new_empty(0))
-        weight.grad = grad if weight.grad is None else weight.grad.add_(grad)
+    before = _grad_state(weight)
+    try:
+        if replica is None or not (more_wait or id(weight) in replica.awaited):
+            torch.autograd.backward(root, weight.new_empty(0))
+        else:  # DDP listens at the accumulator, and must hear only of the last part.
+            (grad,) = torch.autograd.grad(root, weight, weight.new_empty(0))
+            weight.grad = grad if weight.grad is None else weight.grad.add_(grad)
+    except BaseException:
+        if _grad_state(weight) != before:  # It was a hook on the finished gradient that failed.
+            products.clear()
+        raise
+    products.clear()
+
+
+def _grad_state(weight: Tensor) -> tuple[int, int] | None:
+    return None if weight.grad is None else (id(weight.grad), weight.grad._version)
 
 
 class _Flush(torch.autograd.Function):
@@ -182,8 +209,9 @@ class _Flush(torch.autograd.Function):
         products: list[_Product] = ctx.products
         weight = products[0].weight
         if (main_grad := main_grad_of(weight)) is not None:
-            for product in products:
-                add_weight_gradient(main_grad, *product.operands())
+            while products:
+                add_weight_gradient(main_grad, *products[0].operands())
+                del products[0]
             return None, None
         grads = (weight_gradient(*product.operands(), weight.dtype) for product in products)
         return functools.reduce(Tensor.add_, grads), None

@@ -167,5 +167,8 @@ class MLAChain:
         if config.indexer_loss_coeff == 0:  # Sums of nothing, through which the indexer gets zero gradients.
             return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
         losses = _core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
-        mean = config.indexer_loss_reduction == "mean"
-        return (losses * _core.loss_weights(tokens.ends, config.indexer_loss_coeff, mean)).sum()
+        return (losses * self._loss_weights(tokens)).sum()
+
+    def _loss_weights(self, tokens: Tokens) -> Tensor:
+        mean = self.config.indexer_loss_reduction == "mean"
+        return _core.loss_weights(tokens.ends, self.config.indexer_loss_coeff, mean)

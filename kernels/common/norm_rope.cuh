@@ -54,10 +54,12 @@ struct LaneTeam {
   int lanes;
   int lane = threadIdx.x & (lanes - 1);
 
+  u32 members() const { return kAllLanes >> (32 - lanes) << (lane_index() - lane); }
+  void sync() const { __syncwarp(members()); }
+
   float sum(float value) const {
-    const u32 members = kAllLanes >> (32 - lanes) << (lane_index() - lane);
     for (int distance = 1; distance < lanes; distance *= 2)
-      value += __shfl_xor_sync(members, value, distance);
+      value += __shfl_xor_sync(members(), value, distance);
     return value;
   }
 

@@ -92,8 +92,8 @@ class NormRopeRow {
     });
   }
 
-  template <class Read, class Store>
-  void backward(const Read& x, const Read& dy, const Store& dx, i64 part) {
+  template <class Read, class ReadGrad, class Store>
+  void backward(const Read& x, const ReadGrad& dy, const Store& dx, i64 part) {
     measure(x);
     const auto dnormed = [&](int column) { return turned(dy, column, -params_.direction); };
 

@@ -8,6 +8,8 @@ from foveal.integrations import hf
 from foveal.key_selection import causal_ranges
 from foveal.layers import (
     AbsorbedMLA,
+    CompressedSparseAttention,
+    CSAConfig,
     MLAConfig,
     attach_loss,
     discard_weight_grads,
@@ -21,7 +23,9 @@ __version__: str = library.version()
 
 __all__ = [
     "AbsorbedMLA",
+    "CSAConfig",
     "CompileError",
+    "CompressedSparseAttention",
     "MLAConfig",
     "attach_loss",
     "causal_ranges",

@@ -77,7 +77,7 @@ def info() -> Info:
 
 
 def precompile_norm_rope(dtype: torch.dtype, arch: str = "sm_90a") -> list[KernelReport]:
-    """Caches the norms, rotations and tables of a layer of any size."""
+    """Caches the norms, rotations, compressors and tables of a layer of any size."""
     return [KernelReport(*fields) for fields in library.precompile_norm_rope(dtype, arch)]
 
 

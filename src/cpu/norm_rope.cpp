@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numbers>
 
+#include "cpu/one_thread.hpp"
 #include "cpu/workspace.hpp"
 #include "runtime/stats.hpp"
 #include "runtime/thread_pool.hpp"
@@ -15,18 +16,6 @@ namespace {
 // What an element and a sine cost, in the operations of a matrix product.
 constexpr double kElementOperations = 64;
 constexpr double kSineOperations = 2000;
-
-struct OneThread {
-  int lane = 0;
-  int lanes = 1;
-
-  static float sum(float value) { return value; }
-
-  template <int kPack>
-  static void add(float* to, const Pack<kPack>& terms) {
-    for (int i = 0; i < kPack; ++i) to[i] += terms[i];
-  }
-};
 
 // Works on fp32 copies of one row after another.
 class RowWorker {

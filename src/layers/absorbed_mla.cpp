@@ -4,10 +4,10 @@
 #include <cmath>
 #include <utility>
 
-#include "foveal/error.hpp"
 #include "foveal/layers/mla_core.hpp"
 #include "layers/indexer_branch.hpp"
-#include "layers/mla_weights.hpp"
+#include "layers/layer_checks.hpp"
+#include "layers/steps.hpp"
 #include "layers/tensors.hpp"
 #include "layers/tokens.hpp"
 
@@ -17,13 +17,13 @@ using namespace layers;
 
 /// The activations of one micro-batch, in the order in which they are made.
 struct AbsorbedMla::Saved {
-  const void* weight;  // tells the layer that made it
+  Origin origin;
   Tokens tokens;
-  Tensor hidden;  // with zeros for padding
-  Tensor q_down;  // if there is a query latent
+  Tensor hidden;                           // with zeros for padding
+  std::optional<NormedProjection> q_down;  // if there is a query latent
   Tensor query_latent;
   Tensor q;
-  Tensor kv_down;
+  std::optional<NormedProjection> kv_down;
   Tensor kv;
   std::optional<IndexerBranch> indexer;  // kept only if it has a loss
   std::optional<Tensor> indices;
@@ -60,14 +60,21 @@ class Trunk {
   void project(Saved& saved) const {
     saved.query_latent = saved.hidden;
     if (weights_.q_latent) {
-      saved.q_down = Linear(weights_.q_latent->down).forward(context_, saved.hidden);
-      saved.query_latent = new_like(context_, saved.q_down);
-      norm_rope_forward(context_, q_norm_inputs(saved), q_norm_options(), saved.query_latent);
+      const auto& [down, norm] = *weights_.q_latent;
+      saved.query_latent = new_like(context_, saved.hidden, {saved.tokens.count(), down.value.size(0)});
+      saved.q_down = NormedProjection(
+          context_,
+          {.linear = down, .scale = norm, .options = {.norm = Norm::kRms, .epsilon = options_.norm_epsilon}},
+          saved.tokens, saved.hidden, saved.query_latent);
     }
     saved.q = split_heads(Linear(weights_.q_up).forward(context_, saved.query_latent), heads());
-    saved.kv_down = Linear(weights_.kv_down).forward(context_, saved.hidden);
-    saved.kv = new_like(context_, saved.kv_down);
-    norm_rope_forward(context_, kv_norm_inputs(saved), kv_norm_options(), saved.kv);
+    saved.kv = new_like(context_, saved.hidden, {saved.tokens.count(), latent() + rotated()});
+    saved.kv_down = NormedProjection(context_,
+                                     {.linear = weights_.kv_down,
+                                      .scale = weights_.kv_norm,
+                                      .options = kv_norm_options(),
+                                      .rotates = true},
+                                     saved.tokens, saved.hidden, saved.kv);
   }
 
   void attend(Saved& saved) const {
@@ -103,46 +110,19 @@ class Trunk {
       expanded_attention_backward(context_, core_inputs(saved), saved.tokens.sequences(), core_options(),
                                   {saved.heads, saved.lse}, dheads, grads);
     }
-    query_backward(saved, join_heads(dq), dhidden, deferred);
-
-    const Linear kv_down(weights_.kv_down);
-    const Tensor dkv_down = new_like(context_, dkv);
-    norm_rope_backward(context_, kv_norm_inputs(saved), kv_norm_options(), dkv,
-                       {dkv_down, weights_.kv_norm.grad});
-    kv_down.defer_weight_grad(saved.hidden, dkv_down, deferred);
-    if (dhidden) kv_down.backward(context_, dkv_down, *dhidden, Write::kAdd);
+    const Upstream to_hidden{dhidden, Write::kOverwrite, deferred};
+    if (saved.q_down) {
+      const Tensor dlatent = new_like(context_, saved.query_latent);
+      Upstream{dlatent, Write::kOverwrite, deferred}.from(context_, weights_.q_up, saved.query_latent,
+                                                          join_heads(dq));
+      saved.q_down->backward(context_, dlatent, to_hidden);
+    } else {
+      to_hidden.from(context_, weights_.q_up, saved.hidden, join_heads(dq));
+    }
+    saved.kv_down->backward(context_, dkv, {dhidden, Write::kAdd, deferred});
   }
 
  private:
-  void query_backward(const Saved& saved, const Tensor& dq, const std::optional<TensorView>& dhidden,
-                      WeightGrads& deferred) const {
-    const Linear up(weights_.q_up);
-    up.defer_weight_grad(saved.query_latent, dq, deferred);
-    if (!weights_.q_latent) {
-      if (dhidden) up.backward(context_, dq, *dhidden);
-      return;
-    }
-    const Linear down(weights_.q_latent->down);
-    const Tensor dlatent = new_like(context_, saved.query_latent);
-    const Tensor ddown = new_like(context_, dlatent);
-    up.backward(context_, dq, dlatent);
-    norm_rope_backward(context_, q_norm_inputs(saved), q_norm_options(), dlatent,
-                       {ddown, weights_.q_latent->norm.grad});
-    down.defer_weight_grad(saved.hidden, ddown, deferred);
-    if (dhidden) down.backward(context_, ddown, *dhidden);
-  }
-
-  NormRopeInputs q_norm_inputs(const Saved& saved) const {
-    return {.x = saved.q_down, .weight = weights_.q_latent->norm.value, .mask = saved.tokens.ends};
-  }
-  NormRopeOptions q_norm_options() const { return {.norm = Norm::kRms, .epsilon = options_.norm_epsilon}; }
-
-  NormRopeInputs kv_norm_inputs(const Saved& saved) const {
-    return {.x = saved.kv_down,
-            .weight = weights_.kv_norm.value,
-            .rotation = saved.tokens.rotation,
-            .mask = saved.tokens.ends};
-  }
   NormRopeOptions kv_norm_options() const {
     return {.norm = Norm::kRms,
             .norm_width = latent(),
@@ -168,19 +148,6 @@ class Trunk {
   const MlaOptions& options_;
 };
 
-// For the hidden states, and for the gradients that have their shape.
-void check_hidden(ops::Argument argument, std::int64_t tokens, const MlaWeights& weights) {
-  const ops::Argument model{"the weights", weights.kv_down.value};
-  ops::check_shape(argument, {tokens, weights.kv_down.value.size(1)}, "[T,D]");
-  ops::check_same_dtype({argument}, model);
-  ops::check_same_device({argument}, model);
-}
-
-void check_runs(const Context& context) {
-  if (context.validate_only)
-    throw ValueError("validate_only is set; a layer allocates its results, and has no such mode");
-}
-
 }  // namespace
 
 AbsorbedMla::AbsorbedMla(const MlaWeights& weights, const MlaOptions& options)
@@ -191,19 +158,18 @@ AbsorbedMla::AbsorbedMla(const MlaWeights& weights, const MlaOptions& options)
 }
 
 AbsorbedMla::Forward AbsorbedMla::forward(const Context& context, const MlaBatch& batch) const {
-  check_runs(context);
-  ops::check_rank({"hidden", batch.hidden}, 2, "[T,D]");
-  check_hidden({"hidden", batch.hidden}, batch.hidden.size(0), weights_);
+  check_forward(context, batch.hidden, weights_.kv_down);
 
   const Trunk trunk(context, weights_, options_);
-  Saved saved{weights_.q_up.value.data(), Tokens(context, batch, trunk.rotated(), options_.rope),
+  Saved saved{{weights_.kv_down.value.data(), batch.hidden.size(0)},
+              Tokens(context, batch, trunk.rotated(), options_.rope),
               new_like(context, batch.hidden)};
   saved.tokens.zero_padding(context, batch.hidden, saved.hidden);
   trunk.project(saved);
 
-  if (mode_ != IndexerMode::kWarmup) saved.indices = batch.indices;
-  const bool selects = mode_ != IndexerMode::kWarmup && !batch.indices;
-  const bool learns = mode_ != IndexerMode::kFrozen && options_.dsa.loss_coefficient != 0;
+  if (indexer_mode() != IndexerMode::kWarmup) saved.indices = batch.indices;
+  const bool selects = indexer_mode() != IndexerMode::kWarmup && !batch.indices;
+  const bool learns = indexer_mode() != IndexerMode::kFrozen && options_.dsa.loss_coefficient != 0;
   if (weights_.indexer && (selects || learns)) {
     saved.indexer.emplace(context, *weights_.indexer, options_.dsa, saved.tokens, saved.hidden,
                           saved.query_latent);
@@ -230,13 +196,8 @@ AbsorbedMla::Forward AbsorbedMla::forward(const Context& context, const MlaBatch
 
 void AbsorbedMla::backward(const Context& context, const Saved& saved, const TensorView& dout,
                            const std::optional<TensorView>& dhidden, double loss_scale) {
-  check_runs(context);
-  if (saved.weight != weights_.q_up.value.data())
-    throw ValueError("saved comes from another layer; expected what this one's forward returned");
-  check_hidden({"dout", dout}, saved.tokens.count(), weights_);
-  check_hidden({"dhidden", dhidden}, saved.tokens.count(), weights_);
-  ops::check_results_apart({{"dhidden", dhidden}});
-  ops::checked_float("loss_scale times the loss's coefficient", loss_scale * options_.dsa.loss_coefficient);
+  check_backward(context, saved.origin, dout, dhidden, loss_scale * options_.dsa.loss_coefficient,
+                 weights_.kv_down);
 
   const Trunk trunk(context, weights_, options_);
   const Linear proj(weights_.proj);
@@ -251,8 +212,8 @@ void AbsorbedMla::backward(const Context& context, const Saved& saved, const Ten
   }
   if (saved.indexer) saved.indexer->loss_backward(context, trunk.attention(saved), loss_scale, deferred);
 
-  queue_.push(std::move(deferred));
-  if (!options_.delay_weight_grads) queue_.flush_oldest(context);
+  weight_grads().push(std::move(deferred));
+  if (!options_.delay_weight_grads) backward_dw(context);
 }
 
 }  // namespace foveal

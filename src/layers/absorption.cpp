@@ -13,14 +13,6 @@ namespace {
 constexpr std::int64_t kGpuChunkBytes = std::int64_t{576} << 20;
 constexpr std::int64_t kCpuChunkBytes = std::int64_t{64} << 20;
 
-std::int64_t chunk_size(const MlaShape& shape, const MlaCoreOptions& options, std::int64_t most_queries) {
-  const std::int64_t query_bytes = shape.heads * shape.row_width() * size_of(shape.dtype);
-  const std::int64_t fit = (shape.device.is_cuda() ? kGpuChunkBytes : kCpuChunkBytes) / query_bytes;
-  const std::int64_t most =
-      std::clamp<std::int64_t>(options.chunk_queries > 0 ? options.chunk_queries : fit, 1, most_queries);
-  return ceil_div(shape.queries, ceil_div(shape.queries, most));
-}
-
 TensorView leading(const TensorView& rows, std::int64_t width) { return rows.slice(2, 0, width); }
 TensorView trailing(const TensorView& rows, std::int64_t width) {
   return rows.slice(2, rows.size(2) - width, rows.size(2));
@@ -28,14 +20,21 @@ TensorView trailing(const TensorView& rows, std::int64_t width) {
 
 }  // namespace
 
+std::int64_t chunk_size(std::int64_t queries, std::int64_t query_bytes, Device device, std::int64_t wanted,
+                        std::int64_t most_queries) {
+  const std::int64_t fit = (device.is_cuda() ? kGpuChunkBytes : kCpuChunkBytes) / query_bytes;
+  const std::int64_t most = std::clamp<std::int64_t>(wanted > 0 ? wanted : fit, 1, most_queries);
+  return ceil_div(queries, ceil_div(queries, most));
+}
+
 Absorption::Absorption(const Context& context, const MlaScoreInputs& inputs, const MlaShape& shape,
                        const MlaCoreOptions& options, std::int64_t most_queries)
-    : context_(context),
-      inputs_(inputs),
-      shape_(shape),
-      interleaved_(options.interleaved),
-      queries_(shape.scratch(context,
-                             {chunk_size(shape, options, most_queries), shape.heads, shape.row_width()})) {}
+    : context_(context), inputs_(inputs), shape_(shape), interleaved_(options.interleaved) {
+  const std::int64_t query_bytes = shape.heads * shape.row_width() * size_of(shape.dtype);
+  const std::int64_t size =
+      chunk_size(shape.queries, query_bytes, shape.device, options.chunk_queries, most_queries);
+  queries_ = shape.scratch(context, {size, shape.heads, shape.row_width()});
+}
 
 TensorView Absorption::forward(ops::Chunk chunk) const {
   const TensorView q = chunk.of(inputs_.q);

@@ -15,6 +15,11 @@ namespace foveal::layers {
 inline TensorView by_head(const TensorView& rows) { return rows.transpose(0, 1); }
 inline TensorView by_head_transposed(const TensorView& rows) { return by_head(rows).transpose(1, 2); }
 
+/// The queries in each of as few even chunks as hold at most `wanted` or, if that is 0, fit in modest
+/// scratch.
+std::int64_t chunk_size(std::int64_t queries, std::int64_t query_bytes, Device device, std::int64_t wanted,
+                        std::int64_t most_queries = ops::kMaxTokens);
+
 class Absorption {
  public:
   /// A chunk has at most `most_queries`, and fewer if the options or the memory call for it.

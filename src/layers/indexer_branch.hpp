@@ -5,7 +5,8 @@
 
 #include "foveal/layers/absorbed_mla.hpp"
 #include "foveal/layers/mla_core.hpp"
-#include "layers/tokens.hpp"
+#include "layers/indexer_queries.hpp"
+#include "layers/steps.hpp"
 
 namespace foveal::layers {
 
@@ -22,7 +23,7 @@ class IndexerBranch {
  public:
   /// Runs the projections.
   IndexerBranch(const Context& context, const IndexerWeights& weights, const DsaOptions& options,
-                const Tokens& tokens, Tensor hidden, Tensor query_latent);
+                const Tokens& tokens, const Tensor& hidden, const Tensor& query_latent);
 
   Tensor select(const Context& context) const;
 
@@ -32,22 +33,13 @@ class IndexerBranch {
                      WeightGrads& deferred) const;
 
  private:
-  IndexerInputs inputs() const { return {index_q_, index_k_, head_weights_}; }
-  NormRopeInputs key_inputs() const;
-  NormRopeOptions key_options() const;
-  /// Multiplies by 1/√(J·E), in place.
-  void scale_head_weights(const Context& context, const TensorView& values) const;
-  Tensor token_weights(const Context& context, double scale) const;
+  IndexerInputs inputs() const { return queries_.with(index_k_); }
 
-  IndexerWeights weights_;
   DsaOptions options_;
   Tokens tokens_;
-  Tensor hidden_;
-  Tensor query_latent_;
-  Tensor projected_keys_;
-  Tensor index_q_;
+  IndexerQueries queries_;
   Tensor index_k_;
-  Tensor head_weights_;
+  NormedProjection keys_;
   std::optional<Tensor> dscores_;  // of a sparse loss
 };
 

@@ -5,7 +5,8 @@
 #include <optional>
 
 #include "foveal/flash_attention.hpp"
-#include "foveal/layers/absorbed_mla.hpp"
+#include "foveal/layers/layer.hpp"
+#include "foveal/norm_rope.hpp"
 
 namespace foveal::layers {
 

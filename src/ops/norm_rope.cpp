@@ -7,7 +7,7 @@
 #include "foveal/error.hpp"
 #include "ops/checks.hpp"
 #include "ops/layout.hpp"
-#include "runtime/memory.hpp"
+#include "ops/part_sums.hpp"
 
 namespace foveal {
 namespace {
@@ -113,30 +113,6 @@ void run(const Context& context, const NormRopeParams& params, const TensorView&
   }
 }
 
-// Sums a gradient over the rows, in an order that the shapes alone decide. Each part of the rows adds to its
-// own row of a table, whose last row is what the gradient held before.
-class PartSums {
- public:
-  PartSums(const Context& context, const std::optional<TensorView>& grad, std::int64_t parts)
-      : context_(context), grad_(grad) {
-    if (!grad) return;
-    table_ = runtime::allocate_scratch(context, {parts + 1, grad->size(0)}, DType::kFloat32, grad->device());
-    runtime::fill(context, table_.slice(0, 0, parts), 0);
-    runtime::copy(context, *grad, table_.select(0, parts));
-  }
-
-  float* table() const { return table_.data_as<float>(); }
-
-  void finish() const {
-    if (grad_) runtime::sum_last_axis(context_, table_.transpose(0, 1), *grad_);
-  }
-
- private:
-  const Context& context_;
-  std::optional<TensorView> grad_;
-  Tensor table_;
-};
-
 }  // namespace
 
 void norm_rope_forward(const Context& context, const NormRopeInputs& inputs, const NormRopeOptions& options,
@@ -174,12 +150,10 @@ void norm_rope_backward(const Context& context, const NormRopeInputs& inputs, co
   ops::Staging staging(context);
   NormRopeParams params = stage(staging, inputs, options, dx);
   params.dy = head_rows(staging.rows(dy));
-  if (dweight || dbias) {
-    constexpr i64 kMostParts = 2048;
-    params.part_rows = std::max(params.part_rows, ceil_div(params.rows, kMostParts));
-  }
-  const PartSums weight_sums(context, dweight, params.parts());
-  const PartSums bias_sums(context, dbias, params.parts());
+  if (dweight || dbias)
+    params.part_rows = std::max(params.part_rows, ceil_div<i64>(params.rows, ops::kMostParts));
+  const ops::PartSums weight_sums(context, dweight, params.parts());
+  const ops::PartSums bias_sums(context, dbias, params.parts());
   params.dweight_parts = weight_sums.table();
   params.dbias_parts = bias_sums.table();
   run(context, params, inputs.x);

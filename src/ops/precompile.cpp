@@ -1,5 +1,6 @@
 #include "foveal/precompile.hpp"
 
+#include "cuda/compressor.hpp"
 #include "cuda/flash_attention.hpp"
 #include "cuda/indexer.hpp"
 #include "cuda/mla_attention.hpp"
@@ -44,7 +45,9 @@ std::vector<KernelReport> precompile_flash(const cuda::HeadFormat& format, bool 
 
 std::vector<KernelReport> precompile_norm_rope(DType dtype, const std::string& arch) {
   check_gpu_dtype(dtype);
-  return precompile(cuda::norm_rope_kernels(dtype), arch);
+  std::vector<runtime::KernelSpec> kernels = cuda::norm_rope_kernels(dtype);
+  for (const runtime::KernelSpec& kernel : cuda::compressor_kernels(dtype)) kernels.push_back(kernel);
+  return precompile(kernels, arch);
 }
 
 std::vector<KernelReport> precompile_flash_attention(DType dtype, int head_dim, int value_dim, bool softcap,

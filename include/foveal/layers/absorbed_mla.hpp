@@ -4,23 +4,16 @@
 // The indexer has J heads of width E.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 
 #include "foveal/context.hpp"
-#include "foveal/layers/linear.hpp"
+#include "foveal/layers/layer.hpp"
 #include "foveal/loss_weights.hpp"
 #include "foveal/norm_rope.hpp"
 #include "foveal/tensor.hpp"
 
 namespace foveal {
-
-struct QueryLatentWeights {
-  Parameter down;  ///< [Rq,D]
-  Parameter norm;  ///< [Rq]
-};
 
 struct IndexerWeights {
   Parameter wq_b;          ///< [J·E,Rq]
@@ -69,37 +62,12 @@ struct MlaOptions {
   bool deterministic = false;
 };
 
-enum class IndexerMode : std::uint8_t {
-  kSparse,  ///< attention and loss over the selected keys
-  kWarmup,  ///< attention and loss over all visible keys
-  kFrozen,  ///< attention over the selected keys, and no loss
-};
-
-/// Sequences packed end to end. The forward's result shares the handles, which must not change until the
-/// backward.
-struct MlaBatch {
-  TensorView hidden;                       ///< [T,D]
-  Tensor cu_seqlens;                       ///< int32 [B+1]
-  std::optional<Tensor> seqused;           ///< int32 [B]; only so many leading tokens of each sequence count
-  std::optional<TensorView> position_ids;  ///< [T]; by default they restart in each sequence
-  std::optional<Tensor> indices;           ///< int32 [T,K], an earlier layer's selection; nothing masks it
-};
-
-class AbsorbedMla {
+class AbsorbedMla : public Layer {
  public:
   struct Saved;
-
-  struct Forward {
-    Tensor out;                     ///< [T,D], zero on padding
-    Tensor indexer_loss;            ///< fp32 [1]
-    std::optional<Tensor> indices;  ///< the selection, if the attention was sparse
-    std::shared_ptr<const Saved> saved;
-  };
+  using Forward = LayerForward<Saved>;
 
   AbsorbedMla(const MlaWeights& weights, const MlaOptions& options);
-
-  /// It applies to later forwards.
-  void set_indexer_mode(IndexerMode mode) { mode_ = mode; }
 
   /// Its results and what it saves come from the context's allocator.
   Forward forward(const Context& context, const MlaBatch& batch) const;
@@ -109,16 +77,9 @@ class AbsorbedMla {
   void backward(const Context& context, const Saved& saved, const TensorView& dout,
                 const std::optional<TensorView>& dhidden, double loss_scale = 1);
 
-  /// Adds the weight gradients that the oldest backward left waiting, if there is one.
-  void backward_dw(const Context& context) { queue_.flush_oldest(context); }
-
-  WeightGradQueue& weight_grads() { return queue_; }
-
  private:
   MlaWeights weights_;
   MlaOptions options_;
-  IndexerMode mode_ = IndexerMode::kSparse;
-  WeightGradQueue queue_;
 };
 
 }  // namespace foveal

@@ -2,6 +2,8 @@
 
 from foveal.layers.checkpoint import export_state_dict
 from foveal.layers.config import MLAConfig
+from foveal.layers.csa import CompressedSparseAttention
+from foveal.layers.csa_config import CSAConfig
 from foveal.layers.linear import Linear
 from foveal.layers.loss import attach_loss
 from foveal.layers.mla import AbsorbedMLA
@@ -9,6 +11,8 @@ from foveal.layers.weight_grads import WeightGradQueue, discard_weight_grads, fl
 
 __all__ = [
     "AbsorbedMLA",
+    "CSAConfig",
+    "CompressedSparseAttention",
     "Linear",
     "MLAConfig",
     "WeightGradQueue",

@@ -76,8 +76,7 @@ class Tokens:
     def unpack(self, out: Tensor) -> Tensor:
         return self._zero_padding(out).view(*self.shape, out.shape[1])
 
-    def pack_indices(self, indices: Tensor) -> Tensor:
-        """A caller's selection as int32 [T,K]. A key that its query may not see becomes an unused slot."""
+    def check_indices(self, indices: Tensor) -> None:
         _check_tensors(self.hidden, indices=indices)
         if indices.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"indices is {indices.dtype}; expected int32 or int64")
@@ -85,6 +84,10 @@ class Tokens:
             raise ValueError(
                 f"indices has shape {list(indices.shape)}; expected {list(self.shape)} and then K"
             )
+
+    def pack_indices(self, indices: Tensor) -> Tensor:
+        """A caller's selection as int32 [T,K]. A key that its query may not see becomes an unused slot."""
+        self.check_indices(indices)
         if self._row_starts is not None:
             indices = indices + self._row_starts
         indices = indices.flatten(0, -2)

@@ -32,8 +32,24 @@ _CHOICES: dict[str, tuple] = {
 }
 
 
+class CheckedFields:
+    """Checks the fields that configurations share."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A layer reads some fields at each call, so a later change is checked too."""
+        if name in _SIZES:
+            check_size(name, value)
+        elif name in _LEAST_OF_OPTIONAL and value is not None:
+            check_size(name, value, _LEAST_OF_OPTIONAL[name])
+        elif name in _AMOUNTS:
+            check_amount(name, value)
+        elif name in _CHOICES:
+            check_choice(name, value, _CHOICES[name])
+        super().__setattr__(name, value)
+
+
 @dataclass
-class MLAConfig:
+class MLAConfig(CheckedFields):
     """Fields have Hugging Face's names where it has one. The default sizes are DeepSeek-V3's."""
 
     hidden_size: int = 7168
@@ -65,18 +81,6 @@ class MLAConfig:
     split_kv_up_proj: bool = False
     delay_wgrad_compute: bool = False
     deterministic: bool = False
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A layer reads some fields at each call, so a later change is checked too."""
-        if name in _SIZES:
-            check_size(name, value)
-        elif name in _LEAST_OF_OPTIONAL and value is not None:
-            check_size(name, value, _LEAST_OF_OPTIONAL[name])
-        elif name in _AMOUNTS:
-            check_amount(name, value)
-        elif name in _CHOICES:
-            check_choice(name, value, _CHOICES[name])
-        super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
         self.rope_parameters = dict(self.rope_parameters)

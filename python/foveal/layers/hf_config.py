@@ -15,14 +15,13 @@ _FIXED_BY_MODEL: dict[str, dict[str, Any]] = {
     "glm_moe_dsa": {"rope_interleave": True, "indexer_rope_interleave": True},
 }
 # Options that no layer has, with the value that turns each off.
-_ABSENT = {
+ABSENT = {
     "attention_bias": False,
     "attention_dropout": 0.0,
     "attn_logit_softcapping": None,
-    "sliding_window": None,
-    "partial_rotary_factor": 1.0,
     "is_causal": True,
 }
+_ABSENT_FROM_MLA = ABSENT | {"sliding_window": None, "partial_rotary_factor": 1.0}
 _MLA_SIZES = (
     "hidden_size",
     "num_attention_heads",
@@ -46,7 +45,7 @@ def mla_fields(hf_config: Any, layer_idx: int | None) -> dict[str, Any]:
     sparse = "index_topk" not in fixed
     fields = require(options, _MLA_SIZES + (_INDEXER_SIZES if sparse else ()))
 
-    refuse_unless(options, _ABSENT | fixed)
+    refuse_unless(options, _ABSENT_FROM_MLA | fixed)
     # More key heads than heads group nothing. A configuration has them if only its heads were made fewer.
     if (options.get("num_key_value_heads") or math.inf) < fields["num_attention_heads"]:
         refuse_unless(options, {"num_key_value_heads": fields["num_attention_heads"]})

@@ -29,7 +29,16 @@ class IndexerChain:
         queries = project(self.linear_wq_b, query_latent.detach(), ticket).unflatten(
             1, (self.heads, self.width)
         )
-        keys = _core.norm(
+        keys = self._keys(tokens, hidden, ticket)
+        weights = (
+            project(self.linear_weights_proj, hidden, ticket).float() * (self.heads * self.width) ** -0.5
+        )
+        start = self._rope_start(tokens.rotation.shape[1])
+        queries = _core.rope(queries, tokens.rotation, start=start, interleaved=self.interleaved)
+        return _core.Indexer(queries, tokens.all_index_keys(keys), weights, self.relu)
+
+    def _keys(self, tokens: Tokens, hidden: Tensor, ticket: Ticket | None) -> Tensor:
+        return _core.norm(
             project(self.linear_wk, hidden, ticket),
             self.k_norm.weight,
             self.k_norm.bias,
@@ -39,11 +48,10 @@ class IndexerChain:
             interleaved=self.interleaved,
             mask=tokens.ends,
         )
-        weights = (
-            project(self.linear_weights_proj, hidden, ticket).float() * (self.heads * self.width) ** -0.5
-        )
-        queries = _core.rope(queries, tokens.rotation, interleaved=self.interleaved)
-        return _core.Indexer(queries, tokens.all_index_keys(keys), weights, self.relu)
+
+    def _rope_start(self, rotated: int) -> int:
+        """The first rotated channel of a query."""
+        return 0
 
 
 class Indexer(IndexerChain, nn.Module):

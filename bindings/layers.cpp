@@ -1,7 +1,7 @@
-// Runs one training step of the C++ layer, against which the tests hold PyTorch's.
-#include "foveal/layers/absorbed_mla.hpp"
-
+// Runs one training step of a C++ layer, against which the tests hold PyTorch's.
 #include "call.hpp"
+#include "foveal/layers/absorbed_mla.hpp"
+#include "foveal/layers/compressed_sparse_attention.hpp"
 #include "norm_rope.hpp"
 
 namespace foveal::bindings {
@@ -12,7 +12,7 @@ Parameter read_parameter(Call& call, const char* name) {
 }
 
 // A flag tells whether each optional group of weights follows.
-MlaWeights read_weights(Call& call) {
+MlaWeights read_mla_weights(Call& call) {
   const auto next = [&](const char* name) { return read_parameter(call, name); };
   std::optional<QueryLatentWeights> q_latent;
   if (call.value<bool>()) q_latent = {next("q_down"), next("q_norm")};
@@ -23,7 +23,7 @@ MlaWeights read_weights(Call& call) {
   return weights;
 }
 
-MlaOptions read_options(Call& call) {
+MlaOptions read_mla_options(Call& call) {
   return {.softmax_scale = call.value<double>(),
           .norm_epsilon = call.value<double>(),
           .rope = read_rope(call),
@@ -36,6 +36,35 @@ MlaOptions read_options(Call& call) {
                   .loss_coefficient = call.value<double>(),
                   .loss_reduction = call.value<bool>() ? Reduction::kMean : Reduction::kSum,
                   .expanded_tokens = call.value<std::int64_t>()},
+          .delay_weight_grads = call.value<bool>(),
+          .deterministic = call.value<bool>()};
+}
+
+CsaWeights read_csa_weights(Call& call) {
+  const auto next = [&](const char* name) { return read_parameter(call, name); };
+  const auto compressor = [&] {
+    return CompressorWeights{next("wkv"), next("wgate"), next("bias"), next("norm")};
+  };
+  CsaWeights weights{{next("q_down"), next("q_norm")},
+                     next("q_up"),
+                     next("kv"),
+                     next("kv_norm"),
+                     next("sink"),
+                     next("o_group"),
+                     next("proj")};
+  if (call.value<bool>()) weights.compressor = compressor();
+  if (call.value<bool>()) weights.indexer = {next("wq_b"), next("weights_proj"), compressor()};
+  return weights;
+}
+
+CsaOptions read_csa_options(Call& call) {
+  return {.window = call.value<std::int64_t>(),
+          .rotated = call.value<std::int64_t>(),
+          .norm_epsilon = call.value<double>(),
+          .rope = read_rope(call),
+          .topk = call.value<std::int64_t>(),
+          .loss_coefficient = call.value<double>(),
+          .loss_reduction = call.value<bool>() ? Reduction::kMean : Reduction::kSum,
           .delay_weight_grads = call.value<bool>(),
           .deterministic = call.value<bool>()};
 }
@@ -53,9 +82,8 @@ MlaBatch read_batch(Call& call) {
           .indices = borrowed(call.optional_tensor("indices"))};
 }
 
-ffi::Any step(Call& call) {
-  const MlaWeights weights = read_weights(call);
-  AbsorbedMla layer(weights, read_options(call));
+template <class AnyLayer>
+ffi::Any step(Call& call, AnyLayer layer) {
   layer.set_indexer_mode(static_cast<IndexerMode>(call.value<int>()));
   const MlaBatch batch = read_batch(call);
   const TensorView dout = call.tensor("dout");
@@ -64,7 +92,7 @@ ffi::Any step(Call& call) {
   const TensorView dhidden = call.tensor("dhidden");
   const Context context = call.context();
 
-  const AbsorbedMla::Forward forward = layer.forward(context, batch);
+  const auto forward = layer.forward(context, batch);
   // With no norm and no rotation, these are copies.
   norm_rope_forward(context, {forward.out}, {}, out);
   norm_rope_forward(context, {forward.indexer_loss.unsqueeze(0)}, {}, loss.view({1, 1}));
@@ -73,8 +101,17 @@ ffi::Any step(Call& call) {
   return {};
 }
 
+ffi::Any mla_step(Call& call) {
+  return step(call, AbsorbedMla{read_mla_weights(call), read_mla_options(call)});
+}
+
+ffi::Any csa_step(Call& call) {
+  return step(call, CompressedSparseAttention{read_csa_weights(call), read_csa_options(call)});
+}
+
 }  // namespace
 
-FOVEAL_EXPORT(absorbed_mla_step, step)
+FOVEAL_EXPORT(absorbed_mla_step, mla_step)
+FOVEAL_EXPORT(compressed_sparse_attention_step, csa_step)
 
 }  // namespace foveal::bindings

@@ -1,0 +1,77 @@
+"""What the attention layers have in common."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.layers import _core
+from foveal.layers._checks import check_choice
+from foveal.layers._tokens import Tokens
+from foveal.layers.checkpoint import PortableModule
+from foveal.layers.weight_grads import DelayingModule, Ticket, guard_optimizers
+
+INDEXER_MODES = ("sparse", "warmup", "frozen")
+
+
+class Chain:
+    """The steps of an attention. A layer owns their modules, and `foveal.hf.patch` borrows a model's."""
+
+    config: Any
+    kv_layernorm: Any
+
+    @property
+    def indexer_mode(self) -> str:
+        """Attention and the indexer's loss are on the selection if "sparse", and on all keys if "warmup".
+
+        "frozen" attends to the selection, and has no loss.
+        """
+        return self._indexer_mode
+
+    @indexer_mode.setter
+    def indexer_mode(self, mode: str) -> None:
+        check_choice("indexer_mode", mode, INDEXER_MODES)
+        self._indexer_mode = mode
+
+    def _ticket(self, tokens: Tokens) -> Ticket | None:
+        """This call's place in a queue of weight gradients, if they wait."""
+        return None
+
+    def _reduced_loss(self, tokens: Tokens, operands: _core.Indexer, losses: Callable[[], Tensor]) -> Tensor:
+        """The layer's loss from that of each token, which is computed only if it counts."""
+        if self.config.indexer_loss_coeff == 0:  # Sums of nothing, which give the indexer zero gradients.
+            return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
+        return (losses() * self._loss_weights(tokens)).sum()
+
+    def _loss_weights(self, tokens: Tokens) -> Tensor:
+        mean = self.config.indexer_loss_reduction == "mean"
+        return _core.loss_weights(tokens.ends, self.config.indexer_loss_coeff, mean)
+
+
+class Layer(Chain, DelayingModule, PortableModule):
+    """A chain that owns its weights, and a copy of its configuration."""
+
+    def __init__(self, config: Any, kind: type) -> None:
+        super().__init__()
+        if not isinstance(config, kind):
+            raise TypeError(
+                f"config must be a foveal.{kind.__name__} (see {kind.__name__}.from_hf), "
+                f"got {type(config).__name__}"
+            )
+        self.config = dataclasses.replace(config)  # type: ignore[type-var]
+        self.indexer_mode = "sparse"
+        if self.config.delay_wgrad_compute:  # The first backward may already be inside an optimizer's step.
+            guard_optimizers()
+
+    def reset_parameters(self) -> None:
+        """Initialises every weight anew, as is needed after `to_empty`."""
+        for module in self.modules():
+            if isinstance(module, (torch.nn.Linear, torch.nn.RMSNorm, torch.nn.LayerNorm)):
+                module.reset_parameters()
+
+    def _ticket(self, tokens: Tokens) -> Ticket | None:
+        if not self.config.delay_wgrad_compute:
+            return None
+        return self.weight_grads.ticket(tokens.hidden, witness=self.kv_layernorm.weight)

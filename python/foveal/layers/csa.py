@@ -1,0 +1,182 @@
+"""DeepSeek-V4's attention as a layer: a sliding window, alone or beside compressed entries."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from foveal.layers._chain import Layer
+from foveal.layers._csa_chain import CompressorChain, CSAChain, EntryIndexerChain
+from foveal.layers._tokens import Tokens
+from foveal.layers.csa_config import CSAConfig
+from foveal.layers.linear import Linear
+from foveal.layers.rotary import read_rope
+
+_HF_COMPRESSOR = {
+    "linear_wkv": "kv_proj",
+    "linear_wgate": "gate_proj",
+    "ape": "position_bias",
+    "norm": "kv_norm",
+}
+
+
+class Compressor(CompressorChain, nn.Module):
+    """Pools each block of a sequence into one entry. In a layer with an indexer, the pools overlap."""
+
+    def __init__(self, config: CSAConfig, width: int, *, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        self.eps, channels = config.rms_norm_eps, 2 * width if config.has_indexer else width
+        linear = partial(Linear, std=config.initializer_range, device=device, dtype=dtype)
+        self.linear_wkv = linear(config.hidden_size, channels)
+        self.linear_wgate = linear(config.hidden_size, channels)
+        self.ape = nn.Parameter(torch.zeros(config.compress_ratio, channels, device=device, dtype=dtype))
+        self.norm = nn.RMSNorm(width, self.eps, device=device, dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.ape)
+
+
+class EntryIndexer(EntryIndexerChain, nn.Module):
+    """Its inputs are detached: it learns from its own loss alone, and that loss trains nothing else."""
+
+    def __init__(self, config: CSAConfig, *, device: Any = None, dtype: Any = None) -> None:
+        super().__init__()
+        self.heads, self.width = config.index_n_heads, config.index_head_dim
+        linear = partial(Linear, std=config.initializer_range, device=device, dtype=dtype)
+        self.linear_wq_b = linear(config.q_lora_rank, self.heads * self.width)
+        self.linear_weights_proj = linear(config.hidden_size, self.heads)
+        self.compressor = Compressor(config, self.width, device=device, dtype=dtype)
+
+
+class CompressedSparseAttention(CSAChain, Layer):
+    """One causal attention layer of DeepSeek-V4 with its projections, of the kind in `config.layer_type`.
+
+    The layer keeps a copy of the configuration. Its `indexer_loss_coeff`, `indexer_loss_reduction`,
+    `index_topk`, `sliding_window`, `delay_wgrad_compute` and `deterministic` are read at each call.
+    """
+
+    NAMINGS: ClassVar[Mapping[str, Mapping[str, str]]] = {
+        "hf": {
+            "linear_q_down_proj": "q_a_proj",
+            "q_layernorm": "q_a_norm",
+            "linear_q_up_proj": "q_b_proj",
+            "linear_kv_proj": "kv_proj",
+            "kv_layernorm": "kv_norm",
+            "attn_sink": "sinks",
+            "linear_o_group_proj": "o_a_proj.weight",
+            "linear_proj": "o_b_proj",
+            **{f"compressor.{own}": f"compressor.{hf}" for own, hf in _HF_COMPRESSOR.items()},
+            **{f"indexer.compressor.{own}": f"compressor.indexer.{hf}" for own, hf in _HF_COMPRESSOR.items()},
+            "indexer.linear_wq_b": "compressor.indexer.q_b_proj",
+            "indexer.linear_weights_proj": "compressor.indexer.scorer.weights_proj",
+        },
+        "megatron": {name: f"core_attention.{name}" for name in ("attn_sink", "compressor", "indexer")},
+    }
+    # Transformer Engine fuses a norm into the projection that follows it.
+    ALIASES: ClassVar[Mapping[str, str]] = {"linear_q_up_proj.layer_norm_weight": "q_layernorm.weight"}
+
+    def __init__(
+        self,
+        config: CSAConfig,
+        *,
+        cp_group: Any = None,
+        tp_group: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(config, CSAConfig)
+        for name, group, what in (("cp_group", cp_group, "tokens"), ("tp_group", tp_group, "heads")):
+            if group is not None:
+                raise ValueError(f"{name} must be None: this layer cannot divide its {what} among ranks")
+        config = self.config
+        width, head, groups = config.hidden_size, config.head_dim, config.o_groups
+        channels = config.num_attention_heads * head
+        self.rope, _ = read_rope(config.rope_parameters, config.qk_rope_head_dim)
+        self.softmax_scale = head**-0.5
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        linear = partial(Linear, std=config.initializer_range, **factory)
+        norm = partial(nn.RMSNorm, eps=config.rms_norm_eps, **factory)
+        self.linear_q_down_proj = linear(width, config.q_lora_rank)
+        self.q_layernorm = norm(config.q_lora_rank)
+        self.linear_q_up_proj = linear(config.q_lora_rank, channels)
+        self.linear_kv_proj = linear(width, head)
+        self.kv_layernorm = norm(head)
+        self.attn_sink = nn.Parameter(torch.empty(config.num_attention_heads, **factory))
+        self.linear_o_group_proj = nn.Parameter(
+            torch.empty(groups * config.o_lora_rank, channels // groups, **factory)
+        )
+        self._reset_own_parameters()
+        self.linear_proj = linear(groups * config.o_lora_rank, width)
+        self.compressor = Compressor(config, head, **factory) if config.compress_ratio else None
+        self.indexer = EntryIndexer(config, **factory) if config.has_indexer else None
+
+    def reset_parameters(self) -> None:
+        """Initialises every weight anew, as is needed after `to_empty`."""
+        super().reset_parameters()
+        self._reset_own_parameters()
+        for module in self.modules():
+            if isinstance(module, Compressor):
+                module.reset_parameters()
+
+    def forward(
+        self,
+        hidden: Tensor,
+        cu_seqlens: Tensor | None = None,
+        *,
+        seqused: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        indices: Tensor | None = None,
+        return_indices: bool = False,
+    ) -> Any:
+        """As `AbsorbedMLA.forward`, but a selection holds entries, counted within each sequence."""
+        tokens = Tokens(hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope)
+        selection = None if indices is None else self._slots(tokens, indices)
+        out, loss, selection = self.run(tokens, selection, select=return_indices)
+        if not return_indices:
+            return out, loss
+        return out, loss, None if selection is None else self._entries(tokens, selection)
+
+    @torch.no_grad()
+    def captured_mass(
+        self,
+        hidden: Tensor,
+        cu_seqlens: Tensor | None = None,
+        *,
+        seqused: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
+        """The share of the probability of attention to all entries that falls on selection, window and sink.
+
+        Returns:
+            float32 [B, S] or [T]: each token's mean over the heads, and 0 on padding.
+        """
+        if self.indexer is None:
+            raise ValueError("captured_mass needs a layer with an indexer")
+        tokens = Tokens(hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope)
+        projections = self._project(tokens, None)
+        selection = self._select(self._visible(tokens), self.indexer(tokens, projections.query_latent, None))
+        kept, whole = (self._attend(tokens, projections, keys)[1] for keys in (selection, None))
+        return (kept - whole).exp().mean(1).where(tokens.ends > 0, 0).view(tokens.shape)
+
+    def _reset_own_parameters(self) -> None:
+        nn.init.zeros_(self.attn_sink)
+        nn.init.normal_(self.linear_o_group_proj, std=self.config.initializer_range)
+
+    def _slots(self, tokens: Tokens, indices: Tensor) -> Tensor:
+        """A caller's selection as int32 [T,K]. An entry that its query may not see becomes an unused slot."""
+        if self.compressor is None:
+            raise ValueError("indices are given, but a sliding_attention layer has no entries to select")
+        tokens.check_indices(indices)
+        _, starts, ends = self._visible(tokens)
+        assert starts is not None and ends is not None
+        indices = indices.flatten(0, -2)
+        visible = (indices >= 0) & (indices < (ends - starts)[:, None])
+        return (indices + starts[:, None]).where(visible, -1).int()
+
+    def _entries(self, tokens: Tokens, slots: Tensor) -> Tensor:
+        starts = self._visible(tokens).starts
+        assert starts is not None
+        return (slots - starts[:, None]).clamp_min_(-1).view(*tokens.shape, slots.shape[1])

@@ -1,0 +1,148 @@
+"""The sizes and options of `CompressedSparseAttention`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from foveal.layers import hf_config as hf
+from foveal.layers._checks import check_choice, check_size
+from foveal.layers.config import CheckedFields
+from foveal.layers.rotary import read_rope
+
+WINDOW, SPARSE, HEAVY = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
+_RATES = {SPARSE: 4, HEAVY: 128}
+_TYPES_BY_RATIO = {0: WINDOW} | {ratio: kind for kind, ratio in _RATES.items()}
+_SIZES = (
+    "hidden_size",
+    "num_attention_heads",
+    "head_dim",
+    "q_lora_rank",
+    "o_groups",
+    "o_lora_rank",
+    "sliding_window",
+    "index_topk",
+    "index_n_heads",
+    "index_head_dim",
+)
+
+
+@dataclass
+class CSAConfig(CheckedFields):
+    """One layer of DeepSeek-V4. Fields have Hugging Face's names, and the default sizes are V4-Flash's."""
+
+    hidden_size: int = 4096
+    num_attention_heads: int = 64
+    head_dim: int = 512
+    qk_rope_head_dim: int = 64  # so many trailing channels of a head rotate
+    q_lora_rank: int = 1024
+    o_groups: int = 8
+    o_lora_rank: int = 1024
+    sliding_window: int = 128
+    layer_type: str = SPARSE
+    compress_rates: dict[str, int] = field(default_factory=_RATES.copy)  # tokens in a block, by layer type
+    rms_norm_eps: float = 1e-6
+    rope_parameters: dict[str, Any] = field(
+        default_factory=lambda: {"rope_type": "default", "rope_theta": 10000.0}
+    )
+    initializer_range: float = 0.02
+
+    index_topk: int = 512
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    indexer_loss_coeff: float = 0.0
+    indexer_loss_reduction: str = "mean"
+
+    delay_wgrad_compute: bool = False
+    deterministic: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SIZES:
+            check_size(name, value)
+        elif name == "layer_type":
+            check_choice(name, value, (WINDOW, SPARSE, HEAVY))
+        super().__setattr__(name, value)
+
+    def __post_init__(self) -> None:
+        self.rope_parameters, self.compress_rates = dict(self.rope_parameters), dict(self.compress_rates)
+        if read_rope(self.rope_parameters, self.qk_rope_head_dim)[1] != 1:
+            raise ValueError("rope_parameters has mscale_all_dim, but this layer's softmax scale is fixed")
+        if self.layer_type != WINDOW:
+            check_size(f"compress_rates[{self.layer_type!r}]", self.compress_rates.get(self.layer_type))
+
+        narrowest = min(self.head_dim, self.index_head_dim) if self.has_indexer else self.head_dim
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > narrowest:
+            raise ValueError(
+                f"qk_rope_head_dim is {self.qk_rope_head_dim}; expected an even width of at most "
+                f"{narrowest}, that of the narrowest head (head_dim, or index_head_dim)"
+            )
+        if (channels := self.num_attention_heads * self.head_dim) % self.o_groups:
+            raise ValueError(
+                f"o_groups is {self.o_groups}; expected a divisor of the heads' {channels} channels"
+            )
+
+    @property
+    def compress_ratio(self) -> int:
+        """The tokens in a block, or 0 if the layer has a window alone."""
+        return 0 if self.layer_type == WINDOW else self.compress_rates[self.layer_type]
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.layer_type == SPARSE
+
+    @classmethod
+    def from_hf(cls, hf_config: Any, layer_idx: int, **overrides: Any) -> "CSAConfig":
+        """One layer's attention in DeepSeek-V4, as `transformers` computes it.
+
+        Args:
+            hf_config: a configuration of `transformers`, or the dictionary in a `config.json`.
+            layer_idx: which layer. It decides the kind, and with it the rotation.
+            overrides: fields of this class.
+
+        Raises:
+            ValueError: names an option of `hf_config` that the layer does not have.
+        """
+        options = hf.read(hf_config)
+        check_choice("model_type", options.get("model_type"), ["deepseek_v4"])
+        hf.refuse_unless(options, hf.ABSENT | {"num_key_value_heads": 1})
+        fields = hf.require(options, _SIZES)
+        fields |= {name: options[name] for name in ("rms_norm_eps", "initializer_range") if name in options}
+        fields["layer_type"] = kind = _layer_type(options, layer_idx)
+        fields["compress_rates"] = _compress_rates(options)
+        fields["rope_parameters"] = rope = _rope_parameters(options, overrides.get("layer_type", kind))
+        fields["qk_rope_head_dim"] = int(fields["head_dim"] * rope.pop("partial_rotary_factor", 1.0))
+        return cls(**fields | overrides)
+
+
+def _layer_type(options: dict[str, Any], layer_idx: int) -> str:
+    """Released files list ratios in place of types."""
+    check_size("layer_idx", layer_idx, least=0)
+    name = "layer_types" if options.get("layer_types") else "compress_ratios"
+    if layer_idx >= len(listed := options.get(name) or ()):
+        raise ValueError(f"layer_idx is {layer_idx}; expected one of the {len(listed)} in layer_types")
+    if name == "layer_types":
+        return listed[layer_idx]
+    check_choice(name, listed[layer_idx], _TYPES_BY_RATIO)
+    return _TYPES_BY_RATIO[listed[layer_idx]]
+
+
+def _compress_rates(options: dict[str, Any]) -> dict[str, int]:
+    older = {SPARSE: options.get("compress_rate_csa"), HEAVY: options.get("compress_rate_hca")}
+    return (options.get("compress_rates") or _RATES) | {kind: rate for kind, rate in older.items() if rate}
+
+
+def _rope_parameters(options: dict[str, Any], kind: str) -> dict[str, Any]:
+    """A window turns by plain RoPE, and the other kinds by their own theta and any scaling."""
+    given = options.get("rope_parameters") or options.get("rope_scaling") or {}
+    if isinstance(given.get("main"), dict) and isinstance(given.get("compress"), dict):
+        return hf.rope_parameters(
+            options | {"rope_parameters": given["main" if kind == WINDOW else "compress"]}
+        )
+
+    rope = {"rope_theta": options.get("rope_theta", 10000.0)}
+    if kind != WINDOW:
+        rope = hf.rope_parameters(options) | {"rope_theta": options.get("compress_rope_theta", 160000.0)}
+        if rope["rope_type"] == "yarn":
+            rope.setdefault("attention_factor", 1.0)
+    rotated = options.get("qk_rope_head_dim", options["head_dim"] / 8)
+    return rope | {
+        "partial_rotary_factor": options.get("partial_rotary_factor") or rotated / options["head_dim"]
+    }

@@ -10,7 +10,7 @@ from foveal import _operator
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "hf_cases")
 
 
 def pytest_collection_modifyitems(items):

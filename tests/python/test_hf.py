@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import itertools
 import sys
 
 import pytest
@@ -11,9 +10,19 @@ import transformers
 from transformers import masking_utils
 
 import foveal
-from harness import FP32, usual_dtype
+from harness import usual_dtype
+from hf_cases import (
+    LENGTH,
+    PACKINGS,
+    VOCABULARY,
+    compare,
+    compare_generation,
+    make_batch,
+    packed_and_apart,
+    step,
+)
 
-VOCABULARY, LENGTH, WINDOW = 64, 20, 6
+WINDOW = 6
 SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -30,6 +39,12 @@ SIZES = {
 SLIDING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "llama": {},
+    "gpt2": {
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+        "scale_attn_by_inverse_layer_idx": True,
+    },
     "qwen3": {**SLIDING, "use_sliding_window": True},
     "gemma2": {**SLIDING, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
     # Every token takes every expert, so that rounding cannot change the routing.
@@ -39,12 +54,6 @@ MODELS = {
         "num_experts_per_tok": 2,
         "experts_implementation": "eager",
     },
-}
-PADDING = {
-    "none": ["1" * 20, "1" * 20],
-    "left": ["0" * 7 + "1" * 13, "1" * 20, "0" * 19 + "1"],
-    "right": ["1" * 11 + "0" * 9, "1" * 20, "0" * 20],
-    "inner": ["0011100011" * 2, "1" * 20],
 }
 
 
@@ -60,39 +69,16 @@ def make_models(name, device, kind=transformers.AutoModelForCausalLM, **override
     return ours, copy.deepcopy(plain).float(), plain
 
 
-def make_batch(padding, device):
-    real = torch.tensor([[int(digit) for digit in row] for row in PADDING[padding]], device=device)
-    return torch.randint(1, VOCABULARY, real.shape, device=device), real
-
-
-def step(model, forward):
-    """The logits that `forward` returns, and the gradients of a fixed weighting of them."""
-    logits = forward(model).float()
-    weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)).to(logits.device)
-    names, parameters = zip(*model.named_parameters(), strict=True)
-    grads = torch.autograd.grad(logits, parameters, weights)
-    return {"logits": logits.detach(), **dict(zip(names, grads, strict=True))}
-
-
-def assert_as_eager(actual, exact, plain, device):
-    """In 16 bits the rest of the model rounds too, so eager attention's own error sets the scale."""
-    floor = 1e-4 if usual_dtype(device) == FP32 else 0.05
-    for name, value in exact.items():
-        error, usual = ((result[name].float() - value).norm().item() for result in (actual, plain))
-        assert error <= 3 * usual + floor * value.norm().item(), name
-
-
-def compare(models, device, forward, reference=None):
-    ours, *eager = models
-    assert_as_eager(step(ours, forward), *(step(model, reference or forward) for model in eager), device)
-
-
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
 @pytest.mark.parametrize("name", MODELS)
 def test_padding(device, name, padding):
     tokens, real = make_batch(padding, device)
     launched = foveal.kernel_stats().launched
-    compare(make_models(name, device), device, lambda model: model(tokens, real).logits[real.bool()])
+    compare(
+        make_models(name, device),
+        device,
+        lambda model: model(tokens, attention_mask=real).logits[real.bool()],
+    )
     assert foveal.kernel_stats().launched > launched
 
 
@@ -120,49 +106,16 @@ def test_a_window_that_contradicts_the_mask_is_refused(device):
         models[0](tokens, real)
 
 
-@pytest.mark.parametrize("given", ["positions", "positions and cache", "positions and padding", "offsets"])
+@pytest.mark.parametrize("given", PACKINGS)
 @pytest.mark.parametrize("name", MODELS)
 def test_packed_documents_are_kept_apart(device, name, given):
-    lengths = [9, 1, 10, 3, 17]
-    tokens = torch.randint(1, VOCABULARY, (2, LENGTH), device=device)
-    positions = torch.cat([torch.arange(n, device=device) for n in lengths]).view(2, LENGTH)
-    inputs = {"input_ids": tokens, "position_ids": positions}
-    if given == "offsets":
-        offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=device)
-        inputs = {key: tensor.view(1, -1) for key, tensor in inputs.items()}
-        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 17, "max_length_k": 17}
-    elif given == "positions and padding":
-        inputs["attention_mask"] = torch.ones_like(tokens)
-        inputs = {key: torch.nn.functional.pad(tensor, (0, 3)) for key, tensor in inputs.items()}
-
-    def together(model):
-        logits = model(**inputs, use_cache="cache" in given).logits
-        return logits.view(2, -1, VOCABULARY)[:, :LENGTH].flatten(0, 1)
-
-    def apart(model):
-        return torch.cat([model(document[None]).logits[0] for document in tokens.flatten().split(lengths)])
-
-    compare(make_models(name, device), device, together, apart)
+    compare(make_models(name, device), device, *packed_and_apart(given, device))
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("name", MODELS)
 def test_generate(device, name, padding):
-    ours, *eager = make_models(name, device)
-    tokens, real = make_batch(padding, device)
-    options = {
-        "max_new_tokens": 8,
-        "do_sample": False,
-        "output_logits": True,
-        "return_dict_in_generate": True,
-    }
-    result = ours.eval().generate(tokens, attention_mask=real, **options)
-    # Eager attention reads the same text, since rounding may break a tie between two tokens.
-    real = torch.nn.functional.pad(real, (0, 8), value=1)
-    positions = (real.cumsum(1) - 1).clamp(min=0)
-    with torch.no_grad():
-        logits = [model(result.sequences, real, positions).logits[:, LENGTH - 1 : -1] for model in eager]
-    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), device)
+    compare_generation(make_models(name, device), device, padding)
 
 
 def test_a_batch_of_padding_alone_has_zero_attention_gradients(device):
@@ -204,6 +157,17 @@ def test_dropout_and_unsupported_caches_are_refused():
         model.eval().generate(tokens, attention_mask=real, max_new_tokens=3, cache_implementation="static")
     with pytest.raises(ValueError, match="after a cache"):
         model(tokens, past_key_values=model(tokens).past_key_values, position_ids=torch.arange(20)[None] % 7)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+def test_the_cache_of_a_packed_batch_cannot_be_continued(name):
+    model = make_models(name, "cpu")[0].eval()
+    tokens, positions = make_batch("none", "cpu")[0], torch.arange(LENGTH).repeat(2, 1) % 7
+    cache = model(tokens[:, :-1], position_ids=positions[:, :-1]).past_key_values
+    with pytest.raises(ValueError, match="cache of a packed batch"):
+        model.generate(tokens, past_key_values=cache, max_new_tokens=2)
+    with pytest.raises(ValueError, match="cache of a packed batch"):
+        model.generate(tokens, position_ids=positions, max_new_tokens=2)
 
 
 def test_unsupported_masks_are_refused():

@@ -21,6 +21,8 @@ _UNRELATED = frozenset(
         "logits_to_keep",
         "max_length_k",
         "max_length_q",
+        "max_seqlen_k",
+        "max_seqlen_q",
         "num_items_in_batch",
         "output_hidden_states",
         "output_router_logits",
@@ -35,7 +37,7 @@ _UNSUPPORTED = {
     "block_indices": "block-sparse attention",
     "cache": "paged caches",
     "head_mask": "head masks",
-    "indices": "DeepSeek's sparse attention, for which there is foveal.AbsorbedMLA",
+    "indices": "DeepSeek's sparse attention, for which there is foveal.hf.patch",
     "output_attentions": "returning the probabilities, which are never stored",
     "position_bias": "position biases",
 }
@@ -54,7 +56,17 @@ def register() -> None:
     AttentionMaskInterface.register(NAME, torch.compiler.disable(describe_mask))
 
 
-def _checked_mask(
+def check_options(module: torch.nn.Module, dropout: float, keywords: dict[str, Any]) -> None:
+    """Refuses dropout, and whichever of the remaining `keywords` might bear on attention."""
+    if dropout:
+        refuse(f"attention dropout, got {dropout}: set it to 0 in the model's configuration")
+    configured = {"output_attentions": getattr(getattr(module, "config", None), "output_attentions", None)}
+    for name, given in (configured | keywords).items():
+        if given is not None and given is not False and name not in _UNRELATED:
+            refuse(f"{_UNSUPPORTED.get(name, 'options that it does not know')} (got `{name}`)")
+
+
+def checked_mask(
     mask: object, module: torch.nn.Module, queries: int, keys: int, causal: bool | None, window: int | None
 ) -> Mask:
     """The model's mask, if the layer's options agree with it; without one, the mask that they describe."""
@@ -92,14 +104,10 @@ def attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """The entry for `AttentionInterface`: takes [B, H, S, D] and returns [B, Sq, H, Dv]."""
-    if dropout:
-        refuse(f"attention dropout, got {dropout}: set it to 0 in the model's configuration")
-    for name, given in others.items():
-        if given is not None and given is not False and name not in _UNRELATED:
-            refuse(f"{_UNSUPPORTED.get(name, 'options that it does not know')} (got `{name}`)")
+    check_options(module, dropout, others)
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     batch, length = q.shape[:2]
-    mask = _checked_mask(attention_mask, module, length, k.shape[1], is_causal, sliding_window)
+    mask = checked_mask(attention_mask, module, length, k.shape[1], is_causal, sliding_window)
     layout = mask.once(find_layout, batch, q.device, position_ids, cu_seq_lens_q, cu_seq_lens_k)
     options: dict[str, Any] = {
         "softmax_scale": scaling,

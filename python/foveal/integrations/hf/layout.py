@@ -8,6 +8,8 @@ from torch.nn.functional import pad
 
 from foveal.integrations.hf.mask import Mask, refuse
 
+_PACKED = "foveal_is_packed"  # an attribute of a cache
+
 
 @dataclass
 class Sequences:
@@ -41,7 +43,10 @@ class Sequences:
 
 def _starts(begins: Tensor, rows: Sequences) -> Tensor:
     """The tokens that begin a document inside a row. `begins` tells it for each token after the first."""
-    starts = begins.nonzero()[:, 0] + 1
+    return _inside(rows, begins.nonzero()[:, 0] + 1)
+
+
+def _inside(rows: Sequences, starts: Tensor) -> Tensor:
     return starts[~torch.isin(starts, rows.offsets)]
 
 
@@ -54,6 +59,8 @@ def find_layout(
     cu_seq_lens_k: Tensor | None,
 ) -> tuple[Sequences, Sequences] | None:
     """The sequences of the queries and of the keys, or None if each row is one whole sequence."""
+    if mask.queries < mask.keys and getattr(mask.cache, _PACKED, False):
+        refuse("continuing from the cache of a packed batch, which does not record where documents begin")
     real = real_queries = None
     if mask.real is not None:
         real = mask.real.to(device).expand(batch, -1)
@@ -73,11 +80,14 @@ def find_layout(
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         if cu_seq_lens_q is None or cu_seq_lens_k is None or not cu_seq_lens_q.equal(cu_seq_lens_k):
             refuse("cu_seq_lens_q and cu_seq_lens_k that differ")
+        if mask.queries != mask.keys:
+            refuse("cu_seq_lens_q after a cache or in cross-attention")
         if real is not None:
             refuse("cu_seq_lens_q together with padding in attention_mask")
         starts = cu_seq_lens_q.to(starts)
         if ((starts < 0) | (starts > batch * mask.queries)).any() or (starts.diff() < 0).any():
             refuse(f"cu_seq_lens_q that falls, or leaves the batch's {batch * mask.queries} tokens")
+        starts = _inside(queries, starts)
     elif position_ids is not None and position_ids.shape in ((1, mask.queries), (batch, mask.queries)):
         # The mask misses these documents if a cache exists, or if the model does not show it the positions.
         positions = position_ids.to(device).expand(batch, -1)
@@ -93,6 +103,8 @@ def find_layout(
             refuse("a mask whose documents are interleaved")
         starts = torch.cat([starts, _starts(documents.diff() != 0, keys)])
 
+    if mask.cache is not None and mask.queries == mask.keys and mask.causal:
+        setattr(mask.cache, _PACKED, len(starts) > 0)
     if len(starts) == 0:
         return None if real is None else (queries, keys)
     if mask.queries != mask.keys or (real is not None and real_queries is None):

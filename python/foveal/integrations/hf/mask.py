@@ -2,31 +2,33 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+
+_MASKING = "transformers.masking_utils"
 
 
 def refuse(what: str) -> NoReturn:
     raise ValueError(f'attn_implementation="foveal" does not support {what}')
 
 
-@dataclass(eq=False)
 class Mask:
     """What a model hands its layers in place of a [B, 1, Sq, Sk] tensor.
 
-    It is no tensor, so that a model which computes with its mask fails instead of misreading it.
+    It is no tensor, so that a model which computes with its mask fails instead of misreading it. Nor is
+    it a dataclass, which FSDP would copy for each layer.
     """
 
-    queries: int
-    keys: int
-    causal: bool = False
-    reach: int | None = None  # The greatest distance from a query to a key that it sees.
-    real: Tensor | None = None  # bool [B, Sk], if any key is padding.
-    documents: Tensor | None = None  # [B, Sk]; tokens see only those with the same number.
-    _results: dict = field(default_factory=dict)
+    def __init__(self, queries: int, keys: int, causal: bool = False, reach: int | None = None) -> None:
+        self.queries, self.keys, self.causal = queries, keys, causal
+        self.reach = reach  # The greatest distance from a query to a key that it sees.
+        self.real: Tensor | None = None  # bool [B, Sk], if any key is padding.
+        self.documents: Tensor | None = None  # [B, Sk]; tokens see only those with the same number.
+        self.cache: Any = None  # The one that these keys go into.
+        self._results: dict = {}
 
     def once(self, function: Callable, *arguments: Any) -> Any:
         """`function(self, *arguments)`, kept so that only the first layer waits for the device."""
@@ -51,7 +53,7 @@ class Mask:
 def _factors(function: Callable) -> Iterator[tuple[str, dict[str, Any]]]:
     """The name and captured values of each rule in a conjunction of mask functions."""
     name = getattr(function, "__qualname__", type(function).__name__).partition(".")[0]
-    if getattr(function, "__module__", None) != "transformers.masking_utils":
+    if getattr(function, "__module__", None) != _MASKING:
         refuse(f"the custom mask function {name}")
     captured = dict(inspect.getclosurevars(function).nonlocals)
     if name == "and_masks":
@@ -59,6 +61,13 @@ def _factors(function: Callable) -> Iterator[tuple[str, dict[str, Any]]]:
             yield from _factors(factor)
     else:
         yield name, captured
+
+
+def _callers_cache() -> Any:
+    """`transformers` shows the cache neither to a mask function nor to an attention function."""
+    frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
+    caller = next((frame for frame in frames if frame.f_globals.get("__name__") == _MASKING), None)
+    return None if caller is None else caller.f_locals.get("past_key_values")
 
 
 def describe_mask(
@@ -73,6 +82,7 @@ def describe_mask(
 ) -> Mask:
     """The entry for `AttentionMaskInterface`. Its other arguments only say how to store a mask."""
     mask = Mask(q_length, kv_length)
+    mask.cache = _callers_cache()
     reaches, one_sided = [], False
     for name, captured in _factors(mask_function):
         if name == "causal_mask_function":

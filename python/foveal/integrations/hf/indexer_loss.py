@@ -1,0 +1,122 @@
+"""Brings the indexers' losses from the layers of a patched model to `outputs.loss`.
+
+Values go up, and the gradient comes down by way of each layer's output. So it does not matter that reentrant
+checkpointing builds no graph in the forward, or that FSDP holds a layer's weights only during its backward.
+"""
+
+import inspect
+import warnings
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from foveal.integrations.hf.layout import Sequences
+from foveal.layers.loss import attach_loss
+
+_ATTRIBUTE = "_foveal_forward"  # Others may wrap `forward` in turn.
+
+
+def warn_of_lost_loss(advice: str) -> None:
+    warnings.warn(f"indexer_loss_coeff is positive, but the indexers learn nothing: {advice}", stacklevel=2)
+
+
+class IndexerLosses:
+    """Those of one call of a model. It reaches the layers as a keyword, also when they are recomputed."""
+
+    def __init__(self, targets: Tensor | None, all_targets: Tensor | int | None) -> None:
+        """`targets` (bool [B, S]) are this micro-batch's share of `all_targets`, the step's labels."""
+        self._targets, self._all_targets = targets, all_targets
+        self._values: dict[str, Tensor] = {}
+        self._gradient: Tensor | None = None
+
+    def weights(self, sequences: Sequences, shape: tuple[int, int]) -> Tensor:
+        """The factor on each real token's loss, float32 [T].
+
+        They make a mean. Under gradient accumulation, each sequence's mean counts as much as its labels do
+        in the language loss, so that the sum does not depend on how the step is cut into micro-batches.
+        """
+        offsets = sequences.offsets.long()
+        count = shape[0] * shape[1] if sequences.tokens is None else len(sequences.tokens)
+        if self._targets is None or self._all_targets is None:
+            return torch.full((count,), 1 / max(count, 1), dtype=torch.float32, device=offsets.device)
+        targets = sequences.gather(self._targets.to(offsets.device).view(shape))
+        labels, lengths = pad(targets.cumsum(0), (1, 0))[offsets].diff(), offsets.diff()
+        whole = torch.as_tensor(self._all_targets, device=offsets.device).clamp_min(1)
+        return (labels.float() / lengths / whole.flatten()[0]).repeat_interleave(lengths, output_size=count)
+
+    def add(self, layer: str, out: Tensor, loss: Tensor) -> Tensor:
+        """Returns the layer's output, a backward through which also differentiates its loss."""
+        self._values[layer] = loss.detach()
+        if loss.requires_grad:
+            loss.register_hook(self._scale)
+        return attach_loss(out, loss)
+
+    def total(self, result: Tensor) -> Tensor:
+        """The sum over the layers. It hangs on a `result` of the model, so its backward precedes theirs."""
+        nothing = result[None][:0].sum(dtype=torch.float32)
+        total = sum((value.to(nothing.device) for value in self._values.values()), nothing)
+        if total.requires_grad:
+            total.register_hook(self._begin_backward)
+        return total
+
+    def _begin_backward(self, gradient: Tensor) -> None:
+        self._gradient = gradient
+        torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+
+    def _end_backward(self) -> None:
+        self._gradient = None
+
+    def _scale(self, one: Tensor) -> Tensor:
+        if self._gradient is not None:
+            return self._gradient.to(one)
+        warn_of_lost_loss("pass labels and use outputs.loss, or add outputs.indexer_loss to your own loss")
+        return torch.zeros_like(one)
+
+
+class ForwardWithLoss:
+    """Wraps the `forward` of a model. A hook would not do: some wrappers call `forward` directly."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.replaced, self.enabled = model, vars(model).get("forward"), False
+
+    @classmethod
+    def install(cls, model: Any, enabled: bool) -> None:
+        if enabled and _ATTRIBUTE not in vars(model):
+            model.forward = cls(model)
+            setattr(model, _ATTRIBUTE, model.forward)
+        if _ATTRIBUTE in vars(model):
+            getattr(model, _ATTRIBUTE).enabled = enabled
+
+    @property
+    def __wrapped__(self) -> Any:
+        """`generate` and `Trainer` read the signature through this."""
+        return self.replaced or MethodType(type(self.model).forward, self.model)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        losses = self._losses(arguments, keywords) if self.enabled else None
+        if losses is None:
+            return self.__wrapped__(*arguments, **keywords)
+        as_dict = keywords.pop("return_dict", None)
+        outputs = self.__wrapped__(*arguments, **keywords, return_dict=True, foveal_losses=losses)
+        # Were it one more item, Trainer would take it for a prediction, and DDP could not copy the outputs.
+        outputs.indexer_loss = losses.total(outputs[0])
+        if outputs.get("loss") is not None:
+            outputs.loss = outputs.loss + outputs.indexer_loss
+        return (
+            outputs if (self.model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
+        )
+
+    def _losses(self, arguments: tuple, keywords: dict[str, Any]) -> IndexerLosses | None:
+        given = dict(zip(inspect.signature(self.__wrapped__).parameters, arguments, strict=False)) | keywords
+        labels, all_targets = given.get("labels"), given.get("num_items_in_batch")
+        if labels is None and not torch.is_grad_enabled():
+            return None
+        # Only the loss of a language model is divided by the number of items.
+        if labels is None or all_targets is None or not self.model.can_generate():
+            return IndexerLosses(None, None)
+        ignored, shifted = given.get("ignore_index", -100), given.get("shift_labels")
+        targets = pad(labels[..., 1:] != ignored, (1, 0)) if shifted is None else shifted != ignored
+        return IndexerLosses(targets, all_targets)

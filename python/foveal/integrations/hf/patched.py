@@ -1,0 +1,127 @@
+"""What every patched attention module does, whichever attention it is."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foveal.integrations.hf.attention import check_options, checked_mask, register
+from foveal.integrations.hf.indexer_loss import IndexerLosses, warn_of_lost_loss
+from foveal.integrations.hf.layout import Sequences, find_layout
+from foveal.integrations.hf.mask import refuse
+
+
+@dataclass
+class Call:
+    """One call of an attention module. There are B rows, of S tokens with the padding."""
+
+    hidden: Tensor  # [B, S, hidden_size]
+    position_embeddings: Any
+    queries: Sequences
+    keys: Sequences  # among the cached tokens and these
+    whole_rows: bool  # Each row is one sequence, without padding.
+    cache: Any
+    continues: bool  # The cache has earlier tokens.
+    selection: Tensor | None  # an earlier layer's
+    deterministic: bool
+    loss_weights: Tensor | None  # of each real token's indexer loss. None: no loss is wanted
+
+
+class PatchedAttention:
+    """Stands in for the `forward` of one module. It is no module itself, so the model's tree is as before.
+
+    A subclass checks the module in `__init__`, which changes nothing, and computes in `attend`.
+    """
+
+    def __init__(self, module: Any, path: str) -> None:
+        self.module, self.path = module, path
+        self.loss_coeff, self.indexer_mode = 0.0, "sparse"
+        replaced = vars(module).get(_slot(module))
+        own = getattr(replaced, "__func__", None) is type(module).forward
+        if not (replaced is None or own or isinstance(replaced, PatchedAttention)):
+            raise ValueError(f"{path}.forward has been replaced already, by {replaced!r}")
+
+    @property
+    def has_indexer(self) -> bool:
+        raise NotImplementedError
+
+    def attend(self, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The output for the real tokens, [T, hidden_size]; the weighted loss; the selection."""
+        raise NotImplementedError
+
+    def results(self, out: Tensor, selection: Tensor | None) -> tuple:
+        """As the module's own `forward` returns them."""
+        return out, None
+
+    def install(self, loss_coeff: float, indexer_mode: str) -> None:
+        self.loss_coeff, self.indexer_mode = loss_coeff, indexer_mode
+        setattr(self.module, _slot(self.module), self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a process that has not registered the mask function, the model would drop its padding."""
+        register()
+        vars(self).update(state)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> tuple:
+        if torch.compiler.is_compiling():  # The layout is read on the host, between the compiled graphs.
+            return torch.compiler.disable(self._forward)(*arguments, **keywords)
+        return self._forward(*arguments, **keywords)
+
+    def _forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: Any,
+        attention_mask: object = None,
+        past_key_values: Any = None,
+        position_ids: Tensor | None = None,
+        prev_topk_indices: Tensor | None = None,
+        *,
+        is_causal: bool | None = None,
+        deterministic: bool | None = None,
+        cu_seq_lens_q: Tensor | None = None,
+        cu_seq_lens_k: Tensor | None = None,
+        foveal_losses: IndexerLosses | None = None,
+        **others: Any,
+    ) -> tuple:
+        module, cache, device = self.module, past_key_values, hidden_states.device
+        check_options(module, module.attention_dropout if module.training else 0.0, others)
+        rows, length = hidden_states.shape[:2]
+        if cache is not None and cache.is_compileable:
+            refuse("static caches")
+        cached = 0 if cache is None else cache.get_seq_length(module.layer_idx)
+        mask = checked_mask(attention_mask, module, length, cached + length, is_causal, None)
+        if not mask.causal:
+            refuse("bidirectional attention in a patched model")
+        layout = mask.once(find_layout, rows, device, position_ids, cu_seq_lens_q, cu_seq_lens_k)
+        queries, keys = layout or (Sequences.of_rows((rows, n), None, device) for n in (length, mask.keys))
+
+        losses = weights = None
+        if self.loss_coeff and self.has_indexer:
+            losses = foveal_losses
+            if losses is not None:
+                weights = self.loss_coeff * losses.weights(queries, (rows, length))
+            elif module.training and torch.is_grad_enabled():
+                warn_of_lost_loss("call the model that was patched, and not a part of it")
+        out, loss, selection = self.attend(
+            Call(
+                hidden_states,
+                position_embeddings,
+                queries,
+                keys,
+                whole_rows=layout is None,
+                cache=cache,
+                continues=cached > 0,
+                selection=prev_topk_indices,
+                deterministic=bool(deterministic),
+                loss_weights=weights,
+            )
+        )
+        if losses is not None:
+            out = losses.add(self.path, out, loss)
+        return self.results(queries.scatter(out, (rows, length)), selection)
+
+
+def _slot(module: nn.Module) -> str:
+    """With a `device_map`, accelerate's `forward` moves the arguments and then calls the one it replaced."""
+    return "_old_forward" if "_hf_hook" in vars(module) else "forward"

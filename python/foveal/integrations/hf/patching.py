@@ -1,0 +1,97 @@
+"""Finds the attention modules that foveal can run, and takes over their calls."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from foveal.integrations.hf.attention import NAME, register
+from foveal.integrations.hf.indexer_loss import ForwardWithLoss
+from foveal.integrations.hf.mla import LatentAttention, SharingLatentAttention
+from foveal.integrations.hf.patched import PatchedAttention
+from foveal.layers._checks import check_amount, check_choice
+
+# By the class's name under `transformers.models`, so that no model need be imported.
+_PATCHES: dict[str, type[PatchedAttention]] = {
+    "deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention": LatentAttention,
+    "deepseek_v32.modeling_deepseek_v32.DeepseekV32Attention": LatentAttention,
+    "glm_moe_dsa.modeling_glm_moe_dsa.GlmMoeDsaAttention": SharingLatentAttention,
+}
+
+
+def patch(model: Any, indexer_loss_coeff: float = 0.0, *, indexer_mode: str = "sparse") -> Any:
+    """Runs the attention of a DeepSeek-style model on foveal, in place and with the model's own modules.
+
+    Patching again only changes the options.
+
+    Args:
+        model: a model of `transformers`, or a module that holds some, as PEFT's do.
+        indexer_loss_coeff: if positive, so much of each indexer's loss joins `outputs.loss`.
+        indexer_mode: "sparse", or "warmup" for attention and the indexer's loss on all keys.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: says what in the model cannot be run exactly. The model is unchanged then.
+    """
+    register()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    check_amount("indexer_loss_coeff", indexer_loss_coeff)
+    check_choice("indexer_mode", indexer_mode, ("sparse", "warmup"))
+    found = {root: layers for root in _outermost_models(model) if (layers := list(_patches(root)))}
+    if not found:
+        known = ", ".join(name.rpartition(".")[2] for name in _PATCHES)
+        raise ValueError(
+            f"{type(model).__name__} has nothing to patch; expected a model built from transformers' own "
+            f"{known}. For other models there is foveal.hf.register()"
+        )
+    everywhere = [layer for layers in found.values() for layer in layers]
+    if (indexer_loss_coeff or indexer_mode != "sparse") and not any(each.has_indexer for each in everywhere):
+        raise ValueError(
+            f"indexer_loss_coeff is {indexer_loss_coeff} and indexer_mode {indexer_mode!r}, "
+            f"but {type(model).__name__} has no indexer"
+        )
+
+    if any(layer.module.config._attn_implementation != NAME for layer in everywhere):
+        _separate_configurations(model)
+    for root, layers in found.items():
+        for layer in layers:
+            layer.install(indexer_loss_coeff, indexer_mode)
+            layer.module.config._attn_implementation = NAME  # The model then describes its masks.
+        ForwardWithLoss.install(root, bool(indexer_loss_coeff) and any(each.has_indexer for each in layers))
+    return model
+
+
+def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
+    from transformers import PreTrainedModel
+
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_models(child)
+
+
+def _patches(model: nn.Module) -> Iterator[PatchedAttention]:
+    """A subclass counts if it leaves `forward` alone, as FSDP's do."""
+    for path, module in model.named_modules():
+        kinds = type(module).__mro__
+        names = (f"{kind.__module__}.{kind.__name__}".removeprefix("transformers.models.") for kind in kinds)
+        for kind, name in zip(kinds, names, strict=True):
+            if name in _PATCHES:
+                if type(module).forward is not vars(kind)["forward"]:
+                    raise ValueError(f"{path} is a {type(module).__name__}, whose own forward would be lost")
+                yield _PATCHES[name](module, path)
+
+
+def _separate_configurations(model: nn.Module) -> None:
+    """Other models may have been built from the same objects, and must keep their attention."""
+    from transformers import PreTrainedConfig
+
+    copies: dict[int, Any] = {}
+    for module in model.modules():
+        if isinstance(vars(module).get("config"), PreTrainedConfig):
+            module.config = copy.deepcopy(module.config, copies)

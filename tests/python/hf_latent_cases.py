@@ -1,0 +1,56 @@
+"""Small DeepSeek-V3, V3.2 and GLM-5 models, in which most queries have more candidates than they select."""
+
+import copy
+
+import transformers
+
+import foveal
+from harness import usual_dtype
+from hf_cases import VOCABULARY
+from layer_cases import INDEXER_SIZES, SIZES, randomize_norms
+
+SHARED = SIZES | {
+    "vocab_size": VOCABULARY,
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 4,
+    "intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    # Every token takes every expert, so that rounding cannot change the routing.
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "experts_implementation": "eager",
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+SPARSE = INDEXER_SIZES | {"index_topk": 6}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8, "mscale_all_dim": 0.7}
+MODELS = {
+    "v3": ("deepseek_v3", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
+    "v3_unusual": (
+        "deepseek_v3",
+        {
+            "q_lora_rank": None,
+            "rope_interleave": False,
+            "attention_bias": True,
+            "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0},
+        },
+    ),
+    "v32": ("deepseek_v32", SPARSE | {"rope_parameters": YARN | {"rope_theta": 1e4}}),
+    "glm": ("glm_moe_dsa", SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}),
+}
+
+
+def make_model(name, device="cpu", kind=transformers.AutoModelForCausalLM, **overrides):
+    family, options = MODELS[name]
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(SHARED | options | overrides))
+    model = kind.from_config(config, attn_implementation="eager")
+    return randomize_norms(model).to(device, usual_dtype(device))
+
+
+def thrice(plain):
+    return foveal.hf.patch(copy.deepcopy(plain)), copy.deepcopy(plain).float(), plain

@@ -14,7 +14,7 @@ from foveal.cli.bench import plan, runner, timing
 from foveal.cli.bench.accuracy import relative_error
 from foveal.cli.bench.case import Implementation
 from foveal.cli.bench.results import CaseResult, Measurement
-from foveal.cli.bench.suites import dense, indexer, latent, layer, mla, overhead
+from foveal.cli.bench.suites import dense, growth, indexer, latent, layer, mla, overhead
 from layer_cases import CONFIG
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -40,6 +40,7 @@ CASES = [
     indexer.Loss("sparse-loss", 40, 90, 4, 32, slots=24, heads=16, width=160),
     indexer.Loss("dense-loss", 40, 50, 4, 32, slots=None, heads=16, width=160),
     indexer.Loss("long-loss", 70, 70, 4, 32, long=True, slots=None, heads=16, width=160),
+    growth.Brief("brief", growth.LongAttention("long", (300,), 2, 2, 64, 64, window=9)),
     LAYER,
     layer.Layer("dense-layer", 50, replace(CONFIG, index_topk=None), steps=1),
 ]

@@ -167,9 +167,10 @@ class Attention(Case):
             if self.softcap:
                 scores = self.softcap * torch.tanh(scores / self.softcap)
             if self.causal:
-                visible = q.new_ones(len(q), len(k), dtype=torch.bool).tril()
+                earlier = len(k) - len(q)
+                visible = q.new_ones(len(q), len(k), dtype=torch.bool).tril(earlier)
                 scores = scores.where(
-                    visible if self.window is None else visible.triu(-self.window), -math.inf
+                    visible if self.window is None else visible.triu(earlier - self.window), -math.inf
                 )
             if self.sink is not None:
                 scores = pad(scores, (0, 1), value=self.sink)

@@ -13,6 +13,17 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 pytest.register_assert_rewrite("harness", "hf_cases")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases", type=int, default=25, help="random cases of each operation; sets the long run's steps too"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "draw_seed" in metafunc.fixturenames:
+        metafunc.parametrize("draw_seed", range(metafunc.config.getoption("cases")))
+
+
 def pytest_collection_modifyitems(items):
     """The CPU has one backward, so of a test's two values of `deterministic` it needs only one."""
 

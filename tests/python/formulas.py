@@ -22,7 +22,7 @@ def masked_softmax(scores, visible, sink=None):
     dead = (logits == -math.inf).all(-1, keepdim=True)
     logits = logits.masked_fill(dead, 0)
     probabilities = logits.softmax(-1).masked_fill(dead, 0)
-    return probabilities[..., :-1], logits.logsumexp(-1).masked_fill(dead[..., 0], -math.inf)
+    return probabilities[..., :-1], logits.logsumexp(-1).where(~dead[..., 0], extra)
 
 
 def attention(

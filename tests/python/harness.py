@@ -135,10 +135,10 @@ class Case:
     def run(self, function=None):
         return differentiate(function or self.function, self.inputs, self.upstream, **self.options)
 
-    def check(self):
-        """Holds the results and gradients to the formula's, and returns them."""
+    def check(self, actual=None):
+        """Holds the results and gradients of a run to the formula's, and returns them."""
         __tracebackhide__ = True
-        actual = self.run()
+        actual = actual or self.run()
         exact = differentiate(self.formula, in_float64(self.inputs), self.upstream, **self.options)
         assert_accurate(actual, exact, self.run(self.formula), next(iter(self.inputs.values())).dtype)
         # Tokens that take no part must get true zeros, which the tolerance would not demand.

@@ -24,10 +24,10 @@ class LossCase(Case):
 class TopkCase(Case):
     function = staticmethod(foveal.indexer_topk)
 
-    def check(self):
+    def check(self, actual=None):
         """Demands the very indices of the formula, so the scores must be exact in float32."""
         __tracebackhide__ = True
-        actual = self.run()
+        actual = actual or self.run()
         assert_identical(actual, {"indices": formulas.topk(**in_float64(self.inputs), **self.options)})
         return actual
 

@@ -1,0 +1,65 @@
+"""A small case of every GPU kernel, against the CPU. `make sanitize-gpu` runs these under compute-sanitizer.
+
+Each tensor has an allocation of its own, and all that is not foveal's work is done on the CPU.
+"""
+
+from functools import partial
+
+import pytest
+import torch
+
+from flash_cases import dense, packed
+from harness import BF16
+from latent_cases import loss, mla, topk
+from layer_cases import KINDS, assert_near, full_step, make_layer, padded_batch
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+_ATTENTION = {"dtype": BF16, "sink": True, "dlse": True}
+_DENSE = partial(dense, batch=1, heads=(2, 1), **_ATTENTION)
+# Enough keys that every ring of buffers comes round.
+CASES = {
+    "flash_64": partial(packed, cu_q=[0, 9, 9, 210], cu_k=[0, 0, 20, 420], tokens=(215, 425), **_ATTENTION),
+    "flash_128": partial(_DENSE, queries=260, keys=530, widths=(128, 128)),
+    "flash_192": partial(_DENSE, queries=200, keys=330, widths=(192, 128), causal=True),
+    "flash_256": partial(_DENSE, queries=140, keys=250, widths=(256, 256), window_size=(150, 9)),
+    "flash_keyless": partial(packed, cu_q=[0, 9], cu_k=[0, 0], **_ATTENTION),
+    "mla_sparse_64": partial(mla, queries=3, keys=90, slots=200, heads=24, **_ATTENTION),
+    "mla_sparse_128": partial(mla, queries=3, keys=90, slots=200, heads=128, **_ATTENTION),
+    "mla_dense": partial(mla, queries=9, keys=200, ranges="window", **_ATTENTION),
+    "loss_sparse": partial(loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16),
+    "loss_dense": partial(loss, queries=9, keys=300, ranges="wild", widths=(160, 128), dtype=BF16),
+}
+
+
+def on_cpu(results):
+    return {name: tensor.cpu().nan_to_num(neginf=0) for name, tensor in results.items()}
+
+
+@pytest.mark.parametrize("deterministic", [False, True], ids=["any_order", "deterministic"])
+@pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+def test_forward_and_backward(make, deterministic):
+    torch.manual_seed(0)
+    case = make("cpu", deterministic=deterministic)
+    assert_near(on_cpu(case.map(torch.Tensor.cuda).run()), on_cpu(case.run()), BF16)
+
+
+@pytest.mark.parametrize(("keys", "count"), [(300, 70), (5000, 2048)])
+def test_selection(keys, count):
+    torch.manual_seed(0)
+    case = topk("cpu", 9, keys, count, dtype=BF16)
+    assert torch.equal(case.map(torch.Tensor.cuda).forward().cpu(), case.forward())
+
+
+@pytest.mark.parametrize("kind", ["mixed", "warmup"])
+def test_layer(kind):
+    torch.manual_seed(0)
+    hidden, dout, options = padded_batch("cpu", BF16)
+
+    def run(device):
+        # With every key selected, rounding cannot make the two devices choose differently.
+        layer = make_layer(device, BF16, index_topk=40, **KINDS[kind])
+        moved = {name: tensor.to(device) for name, tensor in options.items()}
+        return on_cpu(full_step(layer, hidden.to(device), dout.to(device), **moved))
+
+    assert_near(run("cuda"), run("cpu"), BF16)

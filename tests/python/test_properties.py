@@ -1,0 +1,53 @@
+"""Random cases against the formulas, between guard bands. `--cases` says how many of each operation."""
+
+import pytest
+import torch
+
+import formulas
+from allocations import guard_bands
+from harness import NAN, assert_zero, int32
+from layer_cases import KINDS, assert_near, exact_step, full_step, make_layer, normal
+from random_cases import OPERATIONS, Draw
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_operation(device, operation, draw_seed):
+    draw = Draw(device, draw_seed)
+    case = getattr(draw, operation)().map(draw.layout)
+    with guard_bands():
+        actual = case.run()
+    case.check(actual)
+
+
+def test_layer(device, draw_seed):
+    draw = Draw(device, draw_seed)
+    settings = draw.choice([*KINDS.values(), {"mode": "frozen"}, {"expanded_tokens": draw.length(200)}])
+    settings = settings | draw.flags("delay_wgrad_compute", "deterministic", "rope_interleave")
+    settings.setdefault("index_topk", draw.length(140) + 2)
+    layer = make_layer(device, indexer_loss_reduction=draw.choice(["mean", "sum"]), **settings)
+
+    offsets, tokens, used = draw.packing(*draw.choice([(1, 270), (2, 140), (5, 70)]))
+    options = {"cu_seqlens": int32(offsets, device), "seqused": int32(used, device) if used else None}
+    hidden, dout = both = torch.full_like(normal(2, tokens, device=device), NAN)
+    for span in formulas.sequences(options["cu_seqlens"], tokens, options["seqused"]):
+        both[:, span].normal_()
+    if draw.chance(0.3):
+        options["position_ids"] = torch.randint(200, (tokens,), device=device)
+    options = {name: draw.layout(x) for name, x in options.items() if x is not None}
+
+    hidden, dout = draw.layout(hidden), draw.layout(dout)
+    with guard_bands():
+        actual = full_step(layer, hidden, dout, return_indices=True, **options)
+    indices = actual.pop("indices", None)
+    if hidden.isnan().all():
+        assert_zero(**actual)
+        return
+    options["indices"] = None if layer.indexer_mode == "warmup" else indices
+    assert_near(actual, exact_step(layer, hidden, dout, **options), hidden.dtype)
+
+
+@pytest.mark.parametrize("offset", [-1, 6])
+def test_the_bands_show_a_stray_write(device, offset):
+    with pytest.raises(AssertionError, match=r"outside.*\[2, 3\]"), guard_bands():
+        tensor = torch.empty(2, 3, device=device)
+        tensor.as_strided((), (), tensor.storage_offset() + offset).zero_()

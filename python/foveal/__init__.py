@@ -15,6 +15,8 @@ from foveal.layers import (
     discard_weight_grads,
     export_state_dict,
     flush_weight_grads,
+    gather_tokens,
+    shard_tokens,
 )
 from foveal.mla import mla_attention
 from foveal.runtime import kernel_stats
@@ -35,10 +37,12 @@ __all__ = [
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flush_weight_grads",
+    "gather_tokens",
     "hf",
     "indexer_loss",
     "indexer_topk",
     "kernel_stats",
     "mla_attention",
     "runtime",
+    "shard_tokens",
 ]

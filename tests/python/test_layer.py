@@ -209,7 +209,7 @@ def test_bad_arguments_are_named(arguments, error, message):
 
 def test_bad_uses_are_named():
     for group in ("cp_group", "tp_group"):
-        with pytest.raises(ValueError, match=f"{group} must be None"):
+        with pytest.raises(TypeError, match=f"{group} must be a ProcessGroup"):
             foveal.AbsorbedMLA(CONFIG, **{group: object()})
     with pytest.raises(TypeError, match="config must be an MLAConfig"):
         foveal.AbsorbedMLA({})

@@ -2,6 +2,7 @@
 
 from foveal.layers.checkpoint import export_state_dict
 from foveal.layers.config import MLAConfig
+from foveal.layers.context_parallel import gather_tokens, shard_tokens
 from foveal.layers.csa import CompressedSparseAttention
 from foveal.layers.csa_config import CSAConfig
 from foveal.layers.linear import Linear
@@ -20,4 +21,6 @@ __all__ = [
     "discard_weight_grads",
     "export_state_dict",
     "flush_weight_grads",
+    "gather_tokens",
+    "shard_tokens",
 ]

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from foveal.indexer import indexer_topk
-from foveal.layers import _core
+from foveal.layers import _core, _tensor_parallel
 from foveal.layers._checks import check_choice
+from foveal.layers._ranks import ALONE
 from foveal.layers._tokens import Tokens
 from foveal.layers.config import MLAConfig
 from foveal.layers.linear import project
@@ -25,6 +26,7 @@ class MLAChain:
     config: MLAConfig
     softmax_scale: float
     indexer: Callable[[Tokens, Tensor, Ticket | None], _core.Indexer] | None
+    tp = ALONE  # the ranks among which the heads are divided
     # Projections are called. Of a norm, only `weight` is read.
     linear_q_proj: Any
     linear_q_down_proj: Any
@@ -78,7 +80,8 @@ class MLAChain:
             loss = self._indexer_loss(tokens, operands, scores, lse, keys)
         else:
             loss = lse.new_zeros(())
-        return tokens.unpack(project(self.linear_proj, heads.flatten(1), ticket)), loss, selection
+        out = self.tp.sum(project(self.linear_proj, heads.flatten(1), ticket))
+        return tokens.unpack(out), loss, selection
 
     def _ticket(self, tokens: Tokens) -> Ticket | None:
         """This call's place in a queue of weight gradients, if they wait."""
@@ -93,13 +96,13 @@ class MLAChain:
         config = self.config
         if config.q_lora_rank is None:
             query_latent = tokens.hidden
-            q = project(self.linear_q_proj, query_latent, ticket)
+            q = project(self.linear_q_proj, self.tp.fan_out(query_latent), ticket)
         else:
             down = project(self.linear_q_down_proj, tokens.hidden, ticket)
             query_latent = _core.norm(
                 down, self.q_layernorm.weight, eps=config.rms_norm_eps, mask=tokens.ends
             )
-            q = project(self.linear_q_up_proj, query_latent, ticket)
+            q = project(self.linear_q_up_proj, self.tp.fan_out(query_latent), ticket)
         kv = _core.norm(
             project(self.linear_kv_down_proj, tokens.hidden, ticket),
             self.kv_layernorm.weight,
@@ -111,13 +114,16 @@ class MLAChain:
             mask=tokens.ends,
         )
         k_up, v_up = self._up_weights()
-        q = q.unflatten(1, (config.num_attention_heads, config.qk_nope_head_dim + config.qk_rope_head_dim))
-        kv = tokens.all_latent_rows(kv)
+        heads = config.num_attention_heads // self.tp.size
+        q = q.unflatten(1, (heads, config.qk_nope_head_dim + config.qk_rope_head_dim))
+        kv = tokens.all_latent_rows(self.tp.fan_out(kv))
         scores = _core.Scores(q, kv, k_up, tokens.rotation, self.softmax_scale, config.rope_interleave)
         return query_latent, scores, v_up
 
     def _select(self, tokens: Tokens, operands: _core.Indexer) -> Tensor:
         assert self.config.index_topk is not None
+        if self.tp.size > 1:
+            return _tensor_parallel.select(self.tp, tokens, operands, self.config.index_topk)
         return indexer_topk(
             *operands[:3], self.config.index_topk, starts=tokens.starts, ends=tokens.ends, relu=operands.relu
         )
@@ -132,9 +138,10 @@ class MLAChain:
     ) -> tuple[Tensor, Tensor]:
         deterministic = self.config.deterministic
         if keys.indices is None and self._expands():
-            return _core.expanded_attention(scores, v_up, tokens.sequences, deterministic=deterministic)
+            return tokens.expanded_attention(scores, v_up, deterministic)
         # A caller's selection may repeat a key, which a mask cannot say.
-        if keys.indices is not None and from_indexer and (limit := self._expanded_tokens(v_up.is_cuda)):
+        maskable = from_indexer and tokens.ranks.size == 1
+        if maskable and keys.indices is not None and (limit := self._expanded_tokens(v_up.is_cuda)):
             return _core.mixed_attention(
                 scores, v_up, keys.indices, tokens.early(limit), deterministic=deterministic
             )
@@ -166,7 +173,12 @@ class MLAChain:
         config = self.config
         if config.indexer_loss_coeff == 0:  # Sums of nothing, through which the indexer gets zero gradients.
             return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
-        losses = _core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
+        if self.tp.size == 1:
+            losses = _core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
+        else:
+            losses = _tensor_parallel.indexer_losses(
+                self.tp, tokens, operands, scores, lse, keys, config.deterministic
+            )
         return (losses * self._loss_weights(tokens)).sum()
 
     def _loss_weights(self, tokens: Tokens) -> Tensor:

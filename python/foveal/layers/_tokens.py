@@ -8,12 +8,15 @@ from torch import Tensor
 from foveal._operator import autocast
 from foveal.key_selection import causal_ranges
 from foveal.layers import _core
+from foveal.layers._ranks import ALONE
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 class Tokens:
     """The tokens of a call along one axis: `hidden` is [T, width], with zeros for padding."""
+
+    ranks = ALONE  # among which each row is divided
 
     def __init__(
         self,
@@ -36,7 +39,8 @@ class Tokens:
                 "expected bfloat16 or float16 (or float32, on the CPU or under autocast)"
             )
         self.shape = hidden.shape[:-1]
-        rows, length = self.shape if hidden.dim() == 3 else (1, self.shape[0])
+        self.rows = rows = self.shape[0] if hidden.dim() == 3 else 1
+        self.length = length = self._whole_length()
         self._padded = cu_seqlens is not None or seqused is not None
         if cu_seqlens is None:
             cu_seqlens = torch.arange(rows + 1, dtype=torch.int32, device=hidden.device) * length
@@ -50,7 +54,7 @@ class Tokens:
             )
 
         self.sequences = _core.Sequences(cu_seqlens, cu_seqlens, seqused, seqused)
-        self.starts, self.ends = causal_ranges(cu_seqlens, rows * length, seqused=seqused)
+        self.starts, self.ends = map(self._own, causal_ranges(cu_seqlens, rows * length, seqused=seqused))
         self.rotation = _core.rope_table(self.starts, self.ends, self._positions(position_ids), rope)
         self.hidden = self._zero_padding(packed)
 
@@ -72,6 +76,11 @@ class Tokens:
     def all_index_keys(self, keys: Tensor) -> Tensor:
         """The same for the indexer's keys."""
         return keys
+
+    def expanded_attention(
+        self, scores: _core.Scores, v_up: Tensor, deterministic: bool
+    ) -> tuple[Tensor, Tensor]:
+        return _core.expanded_attention(scores, v_up, self.sequences, deterministic=deterministic)
 
     def unpack(self, out: Tensor) -> Tensor:
         return self._zero_padding(out).view(*self.shape, out.shape[1])
@@ -98,6 +107,14 @@ class Tokens:
         """In a batch [B,S], they count from the start of each row."""
         indices = indices.view(*self.shape, indices.shape[1])
         return indices if self._row_starts is None else (indices - self._row_starts).clamp_min_(-1)
+
+    def _whole_length(self) -> int:
+        """Of a row, on all ranks together."""
+        return self.shape[-1]
+
+    def _own(self, values: Tensor) -> Tensor:
+        """Of a value for each token of the whole rows, those of these tokens."""
+        return values
 
     def _zero_padding(self, x: Tensor) -> Tensor:
         return _core.zero_padding(x, self.ends) if self._padded else x

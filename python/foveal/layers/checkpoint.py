@@ -43,7 +43,10 @@ class PortableModule(nn.Module):
 
 
 def export_state_dict(model: nn.Module, naming: str) -> Weights:
-    """`model.state_dict()`, with the names and layout of "hf" or "megatron" in each of foveal's layers."""
+    """`model.state_dict()`, with the names and layout of "hf" or "megatron" in each of foveal's layers.
+
+    A layer with a `tp_group` gives its whole weights, so all its ranks must make the call.
+    """
     check_choice("naming", naming, ("hf", "megatron"))
     state = dict(model.state_dict())
     for path, layer in model.named_modules(remove_duplicate=False):

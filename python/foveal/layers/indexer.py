@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from foveal.layers import _core
+from foveal.layers._ranks import ALONE, Ranks
 from foveal.layers._tokens import Tokens
 from foveal.layers.config import MLAConfig
 from foveal.layers.linear import Linear, project
@@ -23,13 +24,15 @@ class IndexerChain:
     linear_wk: Any
     k_norm: nn.LayerNorm
     linear_weights_proj: Any
+    tp = ALONE  # the ranks that each have this indexer, and the same tokens
 
     def forward(self, tokens: Tokens, query_latent: Tensor, ticket: Ticket | None) -> _core.Indexer:
         hidden = tokens.hidden.detach()
         queries = project(self.linear_wq_b, query_latent.detach(), ticket).unflatten(
             1, (self.heads, self.width)
         )
-        keys = self._keys(tokens, hidden, ticket)
+        # A GPU sums the keys' gradient in no fixed order.
+        keys = self.tp.keep_equal(self._keys(tokens, hidden, ticket))
         weights = (
             project(self.linear_weights_proj, hidden, ticket).float() * (self.heads * self.width) ** -0.5
         )
@@ -57,8 +60,11 @@ class IndexerChain:
 class Indexer(IndexerChain, nn.Module):
     """Its inputs are detached: it learns from its own loss alone, and that loss trains nothing else."""
 
-    def __init__(self, config: MLAConfig, *, device: Any = None, dtype: Any = None) -> None:
+    def __init__(
+        self, config: MLAConfig, *, tp: Ranks = ALONE, device: Any = None, dtype: Any = None
+    ) -> None:
         super().__init__()
+        self.tp = tp
         self.heads, self.width = config.index_n_heads, config.index_head_dim
         self.interleaved, self.relu = config.indexer_rope_interleave, config.indexer_relu
         linear = partial(Linear, std=config.initializer_range, device=device, dtype=dtype)

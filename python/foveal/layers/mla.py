@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from foveal.layers import _core
+from foveal.layers import _core, _tensor_parallel
 from foveal.layers._mla_chain import MLAChain
+from foveal.layers._ranks import ALONE, Ranks
 from foveal.layers._tokens import Tokens
 from foveal.layers.checkpoint import PortableModule, Weights, join_heads, split_heads
 from foveal.layers.config import MLAConfig
+from foveal.layers.context_parallel import StripedTokens, whole_length
 from foveal.layers.indexer import Indexer
 from foveal.layers.linear import Linear
 from foveal.layers.rotary import read_rope
@@ -25,6 +27,10 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
     The layer keeps a copy of the configuration. Its `indexer_loss_coeff`, `indexer_loss_reduction`,
     `index_topk`, `absorb`, `expanded_tokens`, `delay_wgrad_compute` and `deterministic` are read at each
     call.
+
+    With a `cp_group`, each rank is given its own tokens (see `shard_tokens`), and its weights' gradients are
+    those of these tokens. With a `tp_group`, each rank has some of the heads, and all are given the same
+    tokens; they build the layer together.
     """
 
     NAMINGS: ClassVar[Mapping[str, Mapping[str, str]]] = {
@@ -49,6 +55,8 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         "linear_kv_up_proj.layer_norm_weight": "kv_layernorm.weight",
     }
 
+    cp = ALONE  # the ranks among which the tokens are divided
+
     def __init__(
         self,
         config: MLAConfig,
@@ -63,15 +71,14 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
             raise TypeError(
                 f"config must be an MLAConfig (see MLAConfig.from_hf), got {type(config).__name__}"
             )
-        for name, group in (("cp_group", cp_group), ("tp_group", tp_group)):
-            if group is not None:
-                raise ValueError(f"{name} must be None: the layer has no context or tensor parallelism")
+        self.cp, self.tp = Ranks(cp_group, "cp_group"), Ranks(tp_group, "tp_group")
+        _tensor_parallel.check_division(config, self.tp, self.cp)
         self.config = config = dataclasses.replace(config)
         self.indexer_mode = "sparse"
         if config.delay_wgrad_compute:  # The first backward may already be inside an optimizer's step.
             guard_optimizers()
 
-        width, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        width, heads, latent = config.hidden_size, self._heads, config.kv_lora_rank
         plain, rotated, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         self.rope, yarn_factor = read_rope(config.rope_parameters, rotated)
         self.softmax_scale = yarn_factor * (plain + rotated) ** -0.5
@@ -92,13 +99,20 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         else:
             self.linear_kv_up_proj = linear(latent, heads * (plain + value))
         self.linear_proj = linear(heads * value, width)
-        self.indexer = Indexer(config, device=device, dtype=dtype) if config.has_indexer else None
+        self.indexer = Indexer(config, tp=self.tp, device=device, dtype=dtype) if config.has_indexer else None
+        _tensor_parallel.align_new_weights(self.tp, self._shards, self, self.config.initializer_range)
+
+    @property
+    def sharded_weights(self) -> dict[str, int]:
+        """The weights that are divided among the ranks of `tp_group`, by name, and the axis of each."""
+        return {name: self._shards[name][0] for name, _ in self.named_parameters() if name in self._shards}
 
     def reset_parameters(self) -> None:
         """Initialises every weight anew, as is needed after `to_empty`."""
         for module in self.modules():
             if isinstance(module, (nn.Linear, nn.RMSNorm, nn.LayerNorm)):
                 module.reset_parameters()
+        _tensor_parallel.align_new_weights(self.tp, self._shards, self, self.config.initializer_range)
 
     def forward(
         self,
@@ -109,6 +123,7 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         position_ids: Tensor | None = None,
         indices: Tensor | None = None,
         return_indices: bool = False,
+        global_length: int | None = None,
     ) -> Any:
         """Attends within each sequence.
 
@@ -119,11 +134,13 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
             position_ids: [B, S] or [T], for RoPE alone. By default they restart in each sequence.
             indices: [B, S, K] or [T, K], a selection to use instead of the indexer's.
             return_indices: adds the selection to the results, or None if there is none.
+            global_length: with a `cp_group`, S or T of all ranks together. Without it they tell one another
+                their shapes. `cu_seqlens`, `seqused` and the values of `indices` are always of the whole.
 
         Returns:
             The output, shaped like `hidden` and zero on padding, and the indexer's loss, a float32 scalar.
         """
-        tokens = Tokens(hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope)
+        tokens = self._tokens(global_length, hidden, cu_seqlens, seqused, position_ids)
         selection = None if indices is None else tokens.pack_indices(indices)
         out, loss, selection = self.run(tokens, selection, foreign=indices is not None, select=return_indices)
         if not return_indices:
@@ -138,6 +155,7 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         *,
         seqused: Tensor | None = None,
         position_ids: Tensor | None = None,
+        global_length: int | None = None,
     ) -> Tensor:
         """The share of dense attention's probability that falls on the indexer's selection.
 
@@ -146,12 +164,35 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         """
         if self.indexer is None:
             raise ValueError("captured_mass needs a layer with an indexer")
-        tokens = Tokens(hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope)
+        tokens = self._tokens(global_length, hidden, cu_seqlens, seqused, position_ids)
         query_latent, scores, v_up = self._project(tokens, None)
         selection = self._select(tokens, self.indexer(tokens, query_latent, None))
         _, lse = self._attend(tokens, scores, v_up, tokens.causal)
         mass = _core.attention_mass(scores, lse, _core.Keys(selection))
-        return (mass.sum(1) / self.config.num_attention_heads).view(tokens.shape)
+        return (self.tp.sum(mass.sum(1)) / self.config.num_attention_heads).view(tokens.shape)
+
+    @property
+    def _heads(self) -> int:
+        return self.config.num_attention_heads // self.tp.size
+
+    @property
+    def _shards(self) -> _tensor_parallel.Shards:
+        return _tensor_parallel.shards_of(self.config) if self.tp.size > 1 else {}
+
+    def _tokens(
+        self,
+        global_length: int | None,
+        hidden: Tensor,
+        cu_seqlens: Tensor | None,
+        seqused: Tensor | None,
+        position_ids: Tensor | None,
+    ) -> Tokens:
+        call = hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope
+        if self.cp.size > 1:
+            return StripedTokens(self.cp, global_length, *call)
+        tokens = Tokens(*call)
+        whole_length(self.cp, tokens.rows, tokens.length, global_length)  # which checks it
+        return tokens
 
     def _ticket(self, tokens: Tokens) -> Ticket | None:
         if not self.config.delay_wgrad_compute:
@@ -171,7 +212,7 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
                 f"{name} is a {type(module).__name__}; expected a plain Linear without a bias, because the "
                 "attention reads its weight and never calls it"
             )
-        return module.weight.unflatten(0, (self.config.num_attention_heads, -1))
+        return module.weight.unflatten(0, (self._heads, -1))
 
     @property
     def _up_parts(self) -> dict[str, int]:
@@ -181,9 +222,11 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         }
 
     def _to_own_layout(self, weights: Weights) -> None:
+        _tensor_parallel.keep_own_shards(self.tp, self._shards, weights)
         convert = split_heads if self.config.split_kv_up_proj else join_heads
-        convert(weights, self.config.num_attention_heads, "linear_kv_up_proj.weight", self._up_parts)
+        convert(weights, self._heads, "linear_kv_up_proj.weight", self._up_parts)
 
     def _to_layout_of(self, naming: str, weights: Weights) -> None:
+        _tensor_parallel.gather_shards(self.tp, self._shards, weights)
         if naming == "hf":
             join_heads(weights, self.config.num_attention_heads, "linear_kv_up_proj.weight", self._up_parts)

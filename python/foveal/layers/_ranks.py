@@ -1,0 +1,133 @@
+"""A process group, and the collectives that a layer puts between its steps."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.nn.functional import pad
+
+_HOST_TIMEOUT = timedelta(minutes=30)
+
+
+class Ranks:
+    """The ranks of a group. Without one there is a single rank, and nothing is sent.
+
+    A copy of a layer keeps the group of the original.
+    """
+
+    def __init__(self, group: Any = None, name: str = "group") -> None:
+        if group is not None and not isinstance(group, distributed.ProcessGroup):
+            raise TypeError(
+                f"{name} must be a ProcessGroup that holds this rank (of a DeviceMesh, its get_group()) "
+                f"or None, got {type(group).__name__}"
+            )
+        self.group: Any = group
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
+
+    def __deepcopy__(self, memo: dict) -> "Ranks":
+        return self
+
+    def sum(self, part: Tensor) -> Tensor:
+        """The sum over the ranks, which all go on to do the same with it: each has the whole gradient."""
+        return part if self.size == 1 else _Sum.apply(part, self.group)
+
+    def fan_out(self, x: Tensor) -> Tensor:
+        """x, which all ranks have, for work that they divide: its gradient is summed."""
+        return x if self.size == 1 else _SumGradient.apply(x, self.group, 1)
+
+    def keep_equal(self, x: Tensor) -> Tensor:
+        """x, which all ranks have, for work that each repeats: its gradient is averaged, to the same bits."""
+        return x if self.size == 1 else _SumGradient.apply(x, self.group, self.size)
+
+    def stack(self, own: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first axis. Each gets the sum of the gradients of its own."""
+        return own[None] if self.size == 1 else _Stack.apply(own, self.group)
+
+    def stripe(self, x: Tensor, dim: int) -> Tensor:
+        """A view of every `size`-th entry along `dim`, from that of this rank on."""
+        return x[(slice(None),) * dim + (slice(self.rank, None, self.size),)]
+
+    def join_stripes(self, own: Tensor, length: int) -> Tensor:
+        """[B, length, W] from each rank's stripe of it. Collectives want equal sizes, so some are padded."""
+        missing = stripe_length(length, 0, self.size) - own.shape[1]
+        return self.stack(pad(own, (0, 0, 0, missing))).movedim(0, 2).flatten(1, 2)[:, :length]
+
+    def copy_first(self, tensor: Tensor) -> None:
+        """Overwrites the tensor with the first rank's."""
+        group = _host_group(self.group) if tensor.is_cpu else self.group
+        group.broadcast(tensor, 0).wait()
+
+    @torch._disable_dynamo
+    def exchange(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's numbers. They travel from host to host, so nothing waits for a device."""
+        table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device="cpu")
+        table[self.rank] = torch.tensor(numbers, device="cpu")
+        _host_group(self.group).allreduce(table).wait()
+        return table.tolist()
+
+
+ALONE = Ranks()
+
+
+def stripe_length(tokens: Any, rank: Any, ranks: int) -> Any:
+    """How many of so many leading `tokens` lie in the stripe of `rank`. Either may be a tensor."""
+    return (tokens + (ranks - 1 - rank)) // ranks
+
+
+@cache
+def _host_group(group: Any) -> Any:
+    """The group if it takes CPU tensors, which NCCL does not, or else the same ranks over Gloo."""
+    if "cpu:" in distributed.get_backend_config(group):
+        return group
+    # `new_group` would need the ranks outside the group too.
+    store = distributed.PrefixStore("foveal", group.get_group_store())
+    return distributed.ProcessGroupGloo(store, group.rank(), group.size(), _HOST_TIMEOUT)
+
+
+def _summed(part: Tensor, group: Any) -> Tensor:
+    """A copy: autograd, or selective checkpointing, may still hold the original."""
+    total = part.clone(memory_format=torch.contiguous_format)
+    distributed.all_reduce(total, group=group)
+    return total
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        total = _summed(part, group)
+        # Dynamo drops the gradient of a result that was written in place.
+        return total.clone() if torch.compiler.is_compiling() else total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any, divisor: int) -> Tensor:
+        ctx.group, ctx.divisor = group, divisor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _summed(grad / ctx.divisor if ctx.divisor > 1 else grad, ctx.group), None, None
+
+
+class _Stack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        stacked = own.new_empty(group.size(), *own.shape)
+        distributed.all_gather_into_tensor(stacked.view(-1), own.contiguous().view(-1), group=group)
+        return stacked
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        own = grad.new_empty(grad.shape[1:])
+        distributed.reduce_scatter_tensor(own.view(-1), grad.contiguous().view(-1), group=ctx.group)
+        return own, None

@@ -1,0 +1,97 @@
+"""Context parallelism: of P ranks, rank r has the tokens r, r + P, r + 2P, ... of every row, its stripe.
+
+Stripes balance causal work whatever the lengths of the packed sequences, and depend on shapes alone.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.layers import _core
+from foveal.layers._checks import check_size
+from foveal.layers._ranks import Ranks, stripe_length
+from foveal.layers._striped_attention import striped_attention
+from foveal.layers._tokens import Tokens
+
+
+def shard_tokens(x: Tensor, cp_group: Any, dim: int) -> Tensor:
+    """This rank's tokens of `x`, contiguous: one in every `cp_group.size()`, which may be none at all.
+
+    Args:
+        x: anything with an entry for each token of the whole batch: ids, labels, positions, hidden states.
+        cp_group: the layer's. With None, the one rank has all the tokens.
+        dim: the axis of the tokens: 1 of a batch [B, S, ...], and 0 of packed ones.
+    """
+    return Ranks(cp_group, "cp_group").stripe(x, _token_axis(x, dim)).contiguous()
+
+
+def gather_tokens(x: Tensor, cp_group: Any, dim: int, *, global_length: int | None = None) -> Tensor:
+    """The inverse of `shard_tokens`, which all ranks call together. The backward sums over the ranks.
+
+    `global_length` is the result's size along `dim`. Without it the ranks tell one another their shapes.
+    """
+    ranks, dim = Ranks(cp_group, "cp_group"), _token_axis(x, dim)
+    rows = x.shape[:dim].numel()
+    length = whole_length(ranks, rows, x.shape[dim], global_length)
+    whole = ranks.join_stripes(x.reshape(rows, x.shape[dim], x.shape[dim + 1 :].numel()), length)
+    return whole.reshape(*x.shape[:dim], length, *x.shape[dim + 1 :])
+
+
+class StripedTokens(Tokens):
+    """This rank's tokens. Their ranges, their sequences and any indices count those of all ranks."""
+
+    def __init__(self, ranks: Ranks, global_length: int | None, *arguments: Any) -> None:
+        self.ranks, self._given_length = ranks, global_length
+        super().__init__(*arguments)
+
+    def all_latent_rows(self, kv: Tensor) -> Tensor:
+        own = kv.view(self.rows, self.shape[-1], kv.shape[1])
+        return self.ranks.join_stripes(own, self.length).flatten(0, 1)
+
+    def all_index_keys(self, keys: Tensor) -> Tensor:
+        return self.all_latent_rows(keys)
+
+    def expanded_attention(
+        self, scores: _core.Scores, v_up: Tensor, deterministic: bool
+    ) -> tuple[Tensor, Tensor]:
+        layout = self.rows, self.length, self.ranks.rank, self.ranks.size
+        return striped_attention(scores, v_up, self.sequences, *layout, deterministic=deterministic)
+
+    def _whole_length(self) -> int:
+        return whole_length(self.ranks, self.rows, self.shape[-1], self._given_length)
+
+    def _own(self, values: Tensor) -> Tensor:
+        return self.ranks.stripe(values.view(self.rows, self.length), 1).flatten().contiguous()
+
+
+def whole_length(ranks: Ranks, rows: int, own: int, given: int | None) -> int:
+    """The tokens of a row on all ranks together, of which this rank has `own`."""
+    if given is not None:
+        if not isinstance(given, torch.SymInt):
+            check_size("global_length", given, least=0)
+        if own != (expected := stripe_length(given, ranks.rank, ranks.size)):
+            raise ValueError(
+                f"global_length is {given}, of which rank {ranks.rank} of {ranks.size} should have "
+                f"{expected} tokens, but it has {own}; take them with foveal.shard_tokens"
+            )
+        return given
+    if ranks.size == 1:
+        return own
+    shapes = ranks.exchange([rows, own])
+    length = sum(count for _, count in shapes)
+    stripes = [[shapes[0][0], stripe_length(length, rank, ranks.size)] for rank in range(ranks.size)]
+    if shapes != stripes:
+        raise ValueError(
+            f"the ranks of cp_group have {shapes} rows and tokens; expected {stripes}, as "
+            "foveal.shard_tokens deals them"
+        )
+    return length
+
+
+def _token_axis(x: Tensor, dim: int) -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+    if not isinstance(dim, int) or not -x.dim() <= dim < x.dim():
+        raise ValueError(f"dim is {dim!r}; expected an axis of x, which has shape {list(x.shape)}")
+    return dim % x.dim()

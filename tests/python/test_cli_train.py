@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -57,6 +60,26 @@ def test_latent_attention_learns(text_file, tmp_path, capsys, attention):
     assert ("of the attention's mass" in capsys.readouterr().out) == (attention == "dsa")
     if attention == "dsa":
         assert outcome["selection"]["share_of_keys"] + 0.1 < outcome["selection"]["share_of_mass"] <= 1
+
+
+def test_two_processes_of_torchrun_train_as_one_does_on_both_their_batches(text_file, tmp_path):
+    one, two = tmp_path / "one.json", tmp_path / "two.json"
+    options = ["train", str(text_file), *OPTIONS, "--steps=8", "--topk=8"]
+    assert main([*options, "--microbatches=4", f"--curve={one}"]) == 0
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    run = subprocess.run(
+        [*torchrun, "--nproc-per-node=2", "-m", "foveal", *options, f"--curve={two}"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("Ranks: 2") == run.stdout.count("Held-out loss") == 1
+    expected, actual = (json.loads(curve.read_text()) for curve in (one, two))
+    for name in ("losses", "held_out_loss"):
+        assert actual[name] == pytest.approx(expected[name], abs=0.05 if torch.cuda.is_available() else 0.002)
 
 
 @pytest.mark.parametrize("attention", ["mha", "mla", "dsa"])
@@ -147,6 +170,8 @@ def test_unusable_text_gets_a_message(tmp_path, capsys, content, message):
     [
         ("--width=100", "multiple of 32"),
         ("--kernels=sdpa", "needs --attention mha"),
+        ("--context-parallel=2", "torchrun --nproc-per-node 2"),
+        ("--tensor-parallel=3", "must divide the 4 heads"),
         ("--seed=-1", "--seed must be"),
         ("--curve=story.txt", "exists already"),
         ("--curve=nowhere/curve.json", "there is no folder nowhere"),

@@ -2,7 +2,10 @@
 
 import argparse
 import codecs
+import contextlib
+import io
 import json
+import os
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 
@@ -27,6 +30,7 @@ SIZES = {
     "width": f"the model's width, shared by {HEADS} heads",
     "topk": "keys that each query keeps under dsa",
 }
+DIVISIONS = {"context": "the tokens of each micro-batch", "tensor": "the attention's heads"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +52,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         defaults = f"{getattr(DEFAULTS['cpu'], name)} on a CPU, {getattr(DEFAULTS['cuda'], name)} on a GPU"
         parser.add_argument(
             f"--{name.replace('_', '-')}", type=positive_int, metavar="N", help=f"{meaning} ({defaults})"
+        )
+    for name, meaning in DIVISIONS.items():
+        parser.add_argument(
+            f"--{name}-parallel",
+            type=positive_int,
+            metavar="N",
+            help=f"under torchrun, so many processes divide {meaning} (default: 1)",
         )
     parser.add_argument(
         "--seed", type=int, metavar="N", help="of the weights, the batches and the sample (default: 0)"
@@ -78,9 +89,17 @@ def describe_attention(settings: Settings) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Under `torchrun`, only the first process prints and writes."""
+    if os.environ.get("RANK", "0") == "0":
+        return _run(arguments, reports=True)
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return _run(arguments, reports=False)
+
+
+def _run(arguments: argparse.Namespace, reports: bool) -> int:
     from foveal.cli.train import corpus
 
-    curve: Path | None = arguments.curve
+    curve: Path | None = arguments.curve if reports else None
     if curve and curve.exists():
         raise UserError(f"{curve} exists already; give --curve a new name")
     if curve and not curve.parent.is_dir():
@@ -89,7 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
         corpus.read(arguments.paths, arguments.encoding) if arguments.paths else corpus.python_documentation()
     )
 
-    from foveal.cli.train import batches, loop
+    from foveal.cli.train import batches, loop, team
 
     device = choose_device(arguments.device)
     given = {field.name: getattr(arguments, field.name, None) for field in fields(Settings)}
@@ -97,16 +116,26 @@ def run(arguments: argparse.Namespace) -> int:
         DEFAULTS[device.type], **{name: value for name, value in given.items() if value is not None}
     )
     training, held_out = batches.split(documents, settings)
-    model = loop.new_model(settings, device)
-
     source = "" if arguments.paths else " of Python's documentation"
-    parameters = count(sum(parameter.numel() for parameter in model.parameters()), "parameter")
-    print(f"Text:  {count(sum(map(len, documents)), 'byte')}{source} in {count(len(documents), 'document')}")
-    print(f"Model: {count(settings.layers, 'layer')} of width {settings.width}, {parameters}")
-    print(f"Heads: {describe_attention(settings)}")
-    print(f"Runs:  on {describe_device(device)}, with attention by {settings.kernels}", flush=True)
+    text = f"{count(sum(map(len, documents)), 'byte')}{source} in {count(len(documents), 'document')}"
 
-    outcome = loop.train(model, training, held_out, settings, device)
+    with team.join(device, settings.context_parallel, settings.tensor_parallel) as processes:
+        model = loop.new_model(settings, device)
+        parameters = count(sum(parameter.numel() for parameter in model.parameters()), "parameter")
+        print(f"Text:  {text}")
+        print(f"Model: {count(settings.layers, 'layer')} of width {settings.width}, {parameters}")
+        print(f"Heads: {describe_attention(settings)}")
+        if processes.size > 1:
+            print(
+                f"Ranks: {processes.size}, parallel by data {processes.replicas}, "
+                f"context {settings.context_parallel}, tensor {settings.tensor_parallel}"
+            )
+        print(f"Runs:  on {describe_device(device)}, with attention by {settings.kernels}", flush=True)
+        losses, rate = loop.fit(model, training, settings, device, processes)
+    if not reports:
+        return 0
+
+    outcome = loop.assess(model, losses, rate, held_out, settings, device)
     print(outcome.summary())
     if curve:
         with curve.open("x", encoding="utf-8") as file:

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import foveal
 from foveal.cli.train.batches import Batch
 from foveal.cli.train.settings import HEADS, Settings
+from foveal.cli.train.team import Team
 
 ROPE_BASE = 10_000
 LATENT_ROPE_WIDTH = 16
@@ -62,7 +63,7 @@ class MultiHeadAttention(nn.Module):
 class LatentAttention(nn.Module):
     """foveal's layer, with an indexer under `--attention dsa`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, team: Team) -> None:
         super().__init__()
         config = foveal.MLAConfig(
             hidden_size=settings.width,
@@ -79,7 +80,7 @@ class LatentAttention(nn.Module):
             indexer_loss_coeff=INDEXER_LOSS_COEFF,
             delay_wgrad_compute=True,
         )
-        self.layer = foveal.AbsorbedMLA(config)
+        self.layer = foveal.AbsorbedMLA(config, cp_group=team.cp_group, tp_group=team.tp_group)
 
     def forward(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         return self.layer(hidden, batch.cu_seqlens)

@@ -6,10 +6,12 @@ A piece is a stretch of one document. The model reads all but its last byte, and
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
+import foveal
 from foveal.cli.train.settings import Settings
 
 BOUNDARY = b"\0"  # Stands before and after every document.
@@ -38,6 +40,13 @@ class Batch:
             cu_seqlens=torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device),
             lengths=lengths,
         )
+
+    def shard(self, cp_group: Any) -> "Batch":
+        """This rank's tokens. The offsets and the lengths stay those of the whole."""
+        tokens, targets, positions = (
+            foveal.shard_tokens(x, cp_group, 0) for x in (self.tokens, self.targets, self.positions)
+        )
+        return replace(self, tokens=tokens, targets=targets, positions=positions)
 
 
 def split(documents: Sequence[bytes], settings: Settings) -> tuple[list[bytes], list[bytes]]:

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import distributed, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from tqdm import tqdm
 
 import foveal
@@ -16,6 +19,7 @@ from foveal.cli.common import UserError
 from foveal.cli.train.batches import BOUNDARY, Batch, epochs, pack
 from foveal.cli.train.model import ByteModel
 from foveal.cli.train.settings import Settings
+from foveal.cli.train.team import Team
 
 WARM_UP_SHARE = 0.05
 DECAY_SHARE = 0.5
@@ -59,16 +63,19 @@ def new_model(settings: Settings, device: torch.device) -> ByteModel:
     return ByteModel(settings).to(device)
 
 
-def train(
-    model: ByteModel,
-    training: Sequence[bytes],
-    held_out: Sequence[bytes],
-    settings: Settings,
-    device: torch.device,
-) -> Outcome:
+def fit(
+    whole: ByteModel, training: Sequence[bytes], settings: Settings, device: torch.device, team: Team
+) -> tuple[list[float], float]:
+    """Trains the model, with the rest of the team. Returns each step's loss, and the tokens per second."""
+    model = ByteModel(settings, team).to(device)
+    model.load_state_dict(whole.state_dict())
+    wrapped = (
+        DistributedDataParallel(model, process_group=team.gradient_group) if team.gradient_group else model
+    )
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    batches = pack(epochs(training, settings.seed), settings.batch_tokens, device)
-    step_tokens = settings.microbatches * settings.batch_tokens
+    everyones = pack(epochs(training, settings.seed), settings.batch_tokens, device)
+    batches = (b.shard(team.cp_group) for b in itertools.islice(everyones, team.replica, None, team.replicas))
+    step_tokens = team.replicas * settings.microbatches * settings.batch_tokens
     losses: list[float] = []
     start = time.perf_counter()
     with tqdm(range(settings.steps), bar_format=BAR_FORMAT, mininterval=0.5) as bar:
@@ -76,10 +83,12 @@ def train(
             model.set_indexer_mode("warmup" if step < settings.dense_steps else "sparse")
             optimizer.param_groups[0]["lr"] = _learning_rate(step, settings)
             optimizer.zero_grad()
-            loss = _accumulate(model, list(itertools.islice(batches, settings.microbatches)))
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            loss = _accumulate(wrapped, list(itertools.islice(batches, settings.microbatches)), settings)
+            _clip_gradients(model, team)
             optimizer.step()
 
+            if team.gradient_group:
+                distributed.all_reduce(loss.div_(team.gradient_group.size()), group=team.gradient_group)
             losses.append(loss.item())
             if not math.isfinite(losses[-1]):
                 raise UserError(f"the loss became {losses[-1]} at step {step + 1}")
@@ -87,21 +96,50 @@ def train(
             if step == 0:  # It may have compiled kernels, so the clock starts anew.
                 start = time.perf_counter()
             bar.set_postfix_str(f"loss {_recent(losses):.3f}, {rate:,.0f} tokens/s", refresh=False)
+    whole.load_state_dict(foveal.export_state_dict(model, "megatron"))
+    return losses, rate
+
+
+def assess(
+    model: ByteModel,
+    losses: list[float],
+    rate: float,
+    held_out: Sequence[bytes],
+    settings: Settings,
+    device: torch.device,
+) -> Outcome:
     model.set_indexer_mode("frozen")
     selection = measure_selection(model, held_out, settings, device) if settings.attention == "dsa" else None
     return Outcome(losses, evaluate(model, held_out, settings, device), rate, selection)
 
 
-def _accumulate(model: ByteModel, batches: Sequence[Batch]) -> torch.Tensor:
-    """Sums the gradients of a step, and returns its language loss."""
+def _accumulate(model: nn.Module, batches: Sequence[Batch], settings: Settings) -> torch.Tensor:
+    """Sums the gradients of a step, and returns its language loss: a term of the mean over the ranks."""
+    # A rank's share of the tokens may be more or less than this, or none, so its means are turned into sums.
+    tokens = len(batches) * settings.batch_tokens / settings.context_parallel
     losses = []
     for batch in batches:
-        logits, indexer_loss = model(batch)
-        loss = cross_entropy(logits, batch.targets)
-        ((loss + indexer_loss) / len(batches)).backward()
+        with contextlib.ExitStack() as stack:
+            if isinstance(model, DistributedDataParallel) and batch is not batches[-1]:
+                stack.enter_context(model.no_sync())
+            logits, indexer_loss = model(batch)
+            loss = cross_entropy(logits, batch.targets, reduction="sum")
+            ((loss + indexer_loss * len(logits)) / tokens).backward()
         losses.append(loss.detach())
     foveal.flush_weight_grads(model)
-    return torch.stack(losses).mean()
+    return torch.stack(losses).sum() / tokens
+
+
+def _clip_gradients(model: ByteModel, team: Team) -> None:
+    """By the norm of the whole model's, of which other ranks may have other heads."""
+    shards = [layer.get_parameter(name) for layer in model.latent_layers() for name in layer.sharded_weights]
+    sharded = {*shards}
+    norm = get_total_norm([w.grad for w in model.parameters() if w not in sharded and w.grad is not None])
+    if shards:
+        square = get_total_norm([weight.grad for weight in shards if weight.grad is not None]).square()
+        distributed.all_reduce(square, group=team.tp_group)
+        norm = (norm.square() + square).sqrt()
+    clip_grads_with_norm_(model.parameters(), 1.0, norm)
 
 
 @torch.no_grad()

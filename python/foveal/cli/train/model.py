@@ -1,5 +1,7 @@
 """A small transformer over bytes."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
@@ -7,6 +9,7 @@ import foveal
 from foveal.cli.train.attention import LatentAttention, MultiHeadAttention
 from foveal.cli.train.batches import Batch
 from foveal.cli.train.settings import Settings
+from foveal.cli.train.team import ONE_PROCESS, Team
 
 VOCABULARY = 256
 
@@ -30,11 +33,11 @@ class Block(nn.Module):
 
 
 class ByteModel(nn.Module):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, team: Team = ONE_PROCESS) -> None:
         super().__init__()
         width = settings.width
         self.embedding = nn.Embedding(VOCABULARY, width)
-        attention = MultiHeadAttention if settings.attention == "mha" else LatentAttention
+        attention = MultiHeadAttention if settings.attention == "mha" else partial(LatentAttention, team=team)
         self.blocks = nn.ModuleList(Block(width, attention(settings)) for _ in range(settings.layers))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False))
 

@@ -24,6 +24,8 @@ class Settings:
     attention: str = "dsa"
     seed: int = 0
     kernels: str = "foveal"
+    context_parallel: int = 1
+    tensor_parallel: int = 1
 
     def __post_init__(self) -> None:
         if self.width % (8 * HEADS) or self.width > 256 * HEADS:
@@ -32,6 +34,10 @@ class Settings:
             )
         if self.kernels == "sdpa" and self.attention != "mha":
             raise UserError(f"--kernels sdpa needs --attention mha; the attention is {self.attention}")
+        if self.attention == "mha" and self.context_parallel * self.tensor_parallel > 1:
+            raise UserError("--context-parallel and --tensor-parallel need --attention mla or dsa")
+        if HEADS % self.tensor_parallel:
+            raise UserError(f"--tensor-parallel must divide the {HEADS} heads, got {self.tensor_parallel}")
         if not 0 <= self.seed < 2**63:
             raise UserError(f"--seed must be from 0 to 2^63 - 1, got {self.seed}")
 

@@ -1,0 +1,410 @@
+"""Context and tensor parallelism in real processes, against one process on the whole batch."""
+
+import contextlib
+import copy
+from collections import Counter
+from dataclasses import replace
+from functools import cache, partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import foveal
+from foveal.cli.train import loop, team
+from foveal.cli.train.settings import Settings
+from foveal.layers import _tensor_parallel
+from harness import FP32, assert_identical, int32, usual_dtype
+from layer_cases import (
+    CONFIG,
+    KINDS,
+    TOPK,
+    WIDTH,
+    assert_near,
+    full_step,
+    gradients,
+    make_layer,
+    normal,
+    padded_batch,
+    step,
+)
+from ranks import run_on_ranks
+
+# A sum, unlike a mean on each rank, adds up over the ranks. A GPU's backward is the unordered one.
+SUMMED = replace(CONFIG, indexer_loss_reduction="sum", deterministic=False)
+WAYS = KINDS | {
+    "frozen": {"mode": "frozen"},
+    "absorbed warmup": {"mode": "warmup", "absorb": True},
+    "no loss": {"indexer_loss_coeff": 0.0},
+}
+
+
+@cache
+def groups(cp, tp):
+    """This rank's (cp_group, tp_group), where the world is as many copies of cp by tp ranks as fit."""
+    grid = torch.arange(distributed.get_world_size()).view(-1, cp, tp)
+    lists = grid.mT.reshape(-1, cp).tolist(), grid.reshape(-1, tp).tolist()
+    return tuple(distributed.new_subgroups_by_enumeration(ranks)[0] for ranks in lists)
+
+
+def divided(whole, cp, tp, **changes):
+    """A layer on this rank with the weights of `whole`."""
+    cp_group, tp_group = groups(cp, tp)
+    weight = whole.linear_proj.weight
+    layer = foveal.AbsorbedMLA(
+        replace(whole.config, **changes),
+        cp_group=cp_group,
+        tp_group=tp_group,
+        device=weight.device,
+        dtype=weight.dtype,
+    )
+    layer.load_state_dict(whole.state_dict())
+    layer.indexer_mode = whole.indexer_mode
+    return layer
+
+
+def stacked(tensor, group):
+    parts = [torch.empty_like(tensor) for _ in range(group.size())]
+    distributed.all_gather(parts, tensor.contiguous(), group)
+    return torch.stack(parts)
+
+
+def own_part(layer, hidden, dout, options):
+    take = partial(foveal.shard_tokens, cp_group=layer.cp.group, dim=hidden.dim() - 2)
+    own = {name: take(options[name]) for name in ("position_ids", "indices") if name in options}
+    return take(hidden), take(dout), options | own
+
+
+def assembled(layer, results):
+    """The results of all ranks as those of one process. What the ranks of `tp_group` share has equal bits."""
+    whole, dim = {}, results["out"].dim() - 2 if "out" in results else None
+    for name, value in results.items():
+        parts = stacked(value, layer.tp.group)
+        if name in layer.sharded_weights:
+            value = torch.cat(parts.unbind(), layer.sharded_weights[name])
+        else:
+            assert all(torch.equal(part, value) for part in parts), f"{name} differs between the ranks"
+        if name in ("out", "dhidden", "indices"):
+            whole[name] = foveal.gather_tokens(value, layer.cp.group, dim)
+        else:
+            whole[name] = stacked(value, layer.cp.group).float().sum(0)
+    return whole
+
+
+def assert_same_step(actual, expected, dtype):
+    if "indices" in expected:
+        same = actual.pop("indices") == expected.pop("indices")
+        assert same.all() if dtype == FP32 else same.sum() >= 0.98 * same.numel()
+    assert_near(actual, expected, dtype)
+
+
+def compare(whole, layer, hidden, dout, options, call=None):
+    whole.zero_grad()
+    layer.zero_grad()
+    expected = full_step(whole, hidden, dout, **options)
+    own_hidden, own_dout, own_options = own_part(layer, hidden, dout, options)
+    results = step(layer if call is None else call, own_hidden, own_dout, **own_options)
+    foveal.flush_weight_grads(layer)
+    assert_same_step(assembled(layer, results | gradients(layer)), expected, expected["out"].dtype)
+
+
+def rows(batch, length, device, **options):
+    return *normal(2, batch, length, device=device), options
+
+
+def every_way(cp, tp, device):
+    """Packed and in rows of which the ranks have unequal shares, with and without the delay."""
+    for number, way in enumerate(WAYS.values()):
+        whole = make_layer(device, config=SUMMED, **way)
+        layer = divided(whole, cp, tp)
+        hidden, dout, options = padded_batch(device)
+        layer.config.delay_wgrad_compute = number % 2 == 0
+        compare(whole, layer, hidden[:79], dout[:79], options | {"return_indices": True})
+        layer.config.delay_wgrad_compute = number % 2 == 1
+        compare(whole, layer, *rows(2, 23, device, return_indices=True))
+
+
+def ranks_without_tokens(cp, tp, device):
+    for way in ("sparse", "warmup", "absorbed", "expanded"):
+        whole = make_layer(device, config=SUMMED, **WAYS[way])
+        layer = divided(whole, cp, tp, delay_wgrad_compute=way in ("sparse", "expanded"))
+        for shape in ((0,), (1,), (3,), (2, 1), (2, 0), (0, 5)):
+            hidden, dout = normal(2, *shape, device=device)
+            expected = full_step(whole, hidden, dout)
+            actual = assembled(layer, full_step(layer, *own_part(layer, hidden, dout, {})[:2]))
+            # With one key, some gradients are nothing but rounding, so no relative error holds them.
+            tolerance = 1e-4 if usual_dtype(device) == FP32 else 0.25
+            torch.testing.assert_close(actual, expected, check_dtype=False, atol=tolerance, rtol=tolerance)
+            whole.zero_grad()
+            layer.zero_grad()
+
+
+def every_argument(cp, tp, device):
+    positions = torch.randint(500, (3, 21), device=device)
+    for way in ("sparse", "warmup"):
+        whole = make_layer(device, config=SUMMED, **WAYS[way])
+        layer = divided(whole, cp, tp)
+        options = {"seqused": int32([21, 0, 18], device), "position_ids": positions}
+        compare(whole, layer, *rows(3, 21, device, **options))
+        compare(whole, layer, *rows(3, 21, device, global_length=21))
+        # Offsets and counts that the library clamps, and tokens before the first sequence.
+        cu_seqlens = int32([3, 9, 5, 10, 11, 99] if device == "cuda" else [3, 9, 9, 10, 11, 41], device)
+        compare(whole, layer, *rows(1, 41, device, cu_seqlens=cu_seqlens))
+
+    first = make_layer(device, config=SUMMED)
+    for whole in (first, make_layer(device, config=SUMMED, indexer_type="shared")):
+        hidden, dout, _ = rows(2, 25, device)
+        indices = first(dout, return_indices=True)[2]
+        compare(whole, divided(whole, cp, tp), hidden, dout, {"indices": indices})
+
+    layer = divided(first, cp, tp)
+    mass = layer.captured_mass(foveal.shard_tokens(hidden, layer.cp.group, 1))
+    mass = foveal.gather_tokens(mass, layer.cp.group, 1)
+    assert_near({"mass": mass}, {"mass": first.captured_mass(hidden)}, hidden.dtype)
+
+
+def a_mean_is_over_own_tokens(cp, tp, device):
+    layer = divided(make_layer(device, config=SUMMED), cp, tp)
+    hidden = foveal.shard_tokens(normal(31, device=device), layer.cp.group, 0)
+    total = layer(hidden)[1]
+    layer.config.indexer_loss_reduction = "mean"
+    torch.testing.assert_close(layer(hidden)[1], total / len(hidden))
+
+
+def under_checkpointing_and_autocast(cp, tp, device):
+    for way, reentrant in (("sparse", False), ("warmup", False), ("warmup", True)):
+        whole = make_layer(device, config=SUMMED, **WAYS[way])
+        layer = divided(whole, cp, tp, delay_wgrad_compute=True)
+        compare(whole, layer, *rows(2, 19, device), call=partial(checkpoint, layer, use_reentrant=reentrant))
+    whole = make_layer(device, FP32, "warmup", SUMMED)
+    with torch.autocast(device, torch.bfloat16):
+        compare(whole, divided(whole, cp, tp), *normal(2, 37, device=device, dtype=FP32), {})
+
+
+def the_dense_target_is_never_whole(cp, tp, device):
+    whole = make_layer(device, config=SUMMED, mode="warmup")
+    layer = divided(whole, cp, tp)
+    saved = []
+    with mock.patch.object(_tensor_parallel, "_MASS_ELEMENTS", 7 * 53), sizes_sent() as sent:
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+            layer(foveal.shard_tokens(normal(53, device=device), layer.cp.group, 0))
+        assert not any(len(shape) == 2 and shape[1] == 53 for shape in saved)
+        assert sum(x.dtype == FP32 and x.shape[-1] <= 53 and len(x) <= 7 for _, x in sent) >= 53 / cp / 7
+        compare(whole, layer, *rows(2, 53, device, seqused=int32([53, 30], device)))
+
+
+@contextlib.contextmanager
+def sizes_sent():
+    """Lists each collective with this rank's tensor: what it gives, or what a reduce-scatter gives it."""
+    sent = []
+
+    def record(name, function, position, *tensors, **options):
+        sent.append((name, tensors[position]))
+        return function(*tensors, **options)
+
+    with contextlib.ExitStack() as patches:
+        for name, position in (
+            ("all_reduce", 0),
+            ("all_gather_into_tensor", 1),
+            ("reduce_scatter_tensor", 0),
+        ):
+            spy = partial(record, name, getattr(distributed, name), position)
+            patches.enter_context(mock.patch.object(distributed, name, spy))
+        yield sent
+
+
+def bytes_are_as_documented(cp, tp, device):
+    size, length = usual_dtype(device).itemsize, 24
+    latent, key = CONFIG.kv_lora_rank + CONFIG.qk_rope_head_dim, CONFIG.index_head_dim
+    trunk = size * (WIDTH + CONFIG.q_lora_rank + latent)
+    for way, gathered, scattered, reduced in (
+        ("expanded", latent, latent, trunk),
+        ("frozen", latent + key, latent, trunk),
+        ("sparse", latent + key, latent + key, trunk + size * key + 4 * TOPK),
+        ("warmup", latent + key, latent + key, trunk + size * key + 8 * length),
+    ):
+        layer = divided(make_layer(device, config=SUMMED, **WAYS[way]), cp, tp)
+        with sizes_sent() as sent:
+            step(layer, *normal(2, 2, length // cp, device=device))
+        counted = Counter()
+        for name, tensor in sent:
+            counted[name] += tensor.nbytes / (2 * length // cp)
+        selected = 4 * TOPK / tp * (tp > 1 and way in ("frozen", "sparse"))
+        expected = Counter(
+            all_gather_into_tensor=size * gathered * (cp > 1) + selected,
+            reduce_scatter_tensor=size * scattered * (cp > 1),
+            all_reduce=reduced * (tp > 1),
+        )
+        assert counted == expected, way
+
+
+def checkpoints_are_cut_and_gathered(cp, tp, device):
+    for saved_split, split in ((False, False), (False, True), (True, False)):
+        whole = make_layer(device, split_kv_up_proj=saved_split)
+        expected = foveal.export_state_dict(whole, "hf")
+        for naming in ("hf", "megatron"):
+            layer = divided(whole, cp, tp, split_kv_up_proj=split)
+            layer.reset_parameters()
+            layer.load_state_dict(foveal.export_state_dict(whole, naming))
+            assert_identical(foveal.export_state_dict(layer, "hf"), expected)
+        twin = copy.deepcopy(layer)
+        twin.reset_parameters()
+        twin.load_state_dict(layer.state_dict())
+        whole.reset_parameters()
+        whole.load_state_dict(foveal.export_state_dict(twin, "megatron"))
+        assert_identical(foveal.export_state_dict(whole, "hf"), expected)
+
+
+def new_weights_agree_but_for_the_shards(cp, tp, device):
+    group = groups(cp, tp)[1]
+    for seed, where in ((0, device), (distributed.get_rank(), device), (distributed.get_rank(), "meta")):
+        torch.manual_seed(seed)
+        layer = foveal.AbsorbedMLA(CONFIG, tp_group=group, device=where)
+        if where == "meta":
+            layer.to_empty(device=device).reset_parameters()
+        assert len(layer.sharded_weights) == 3
+        for name, weight in layer.named_parameters():
+            distinct = len(stacked(weight.detach(), group).unique(dim=0))
+            assert distinct == (tp if name in layer.sharded_weights else 1), name
+            assert weight.dim() == 1 or weight.std().item() == pytest.approx(CONFIG.initializer_range, 0.1)
+
+
+def under_data_parallelism(cp, wrapper, delay, device):
+    """Each group of `cp` ranks has a batch of its own, and the wrapper averages over all ranks."""
+    world = distributed.get_world_size()
+    whole = make_layer(device, config=SUMMED)
+    layer = divided(whole, cp, 1, delay_wgrad_compute=delay)
+    if wrapper == "ddp":
+        model = DistributedDataParallel(layer)
+    else:
+        model = fully_shard(layer, mesh=DeviceMesh.from_group(distributed.group.WORLD, device))
+    for lengths in ((33, 20), (1, 27), (25, 0)):
+        batches = [normal(2, length, device=device) for length in lengths[: world // cp]]
+        for batch in batches:
+            step(whole, *batch)
+        step(model, *own_part(layer, *batches[distributed.get_rank() // cp], {})[:2])
+        foveal.flush_weight_grads(layer)
+    grads = {
+        name: grad if wrapper == "ddp" else grad.full_tensor() for name, grad in gradients(layer).items()
+    }
+    assert_near({name: world * grad for name, grad in grads.items()}, gradients(whole), usual_dtype(device))
+
+
+def compiles_whole(cp, tp, way, device):
+    whole = make_layer(device, config=SUMMED, **WAYS[way])
+    layer = divided(whole, cp, tp)
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=False)
+    compare(whole, layer, *rows(2, 21, device, global_length=21), call=call)
+
+
+def tokens_are_dealt_evenly(device):
+    group = distributed.group.WORLD
+    for length in (0, 1, 2, 5, 1001):
+        whole = torch.arange(2.0 * length, device=device).view(2, length).requires_grad_()
+        own = foveal.shard_tokens(whole, group, -1)
+        gathered = foveal.gather_tokens(own, group, -1)
+        assert torch.equal(gathered, whole)
+        assert torch.autograd.grad(gathered.sum(), own)[0].eq(group.size()).all()
+    starts, ends = foveal.causal_ranges(int32([0, 700, 720, 1001], device), 1001)
+    pairs = stacked(foveal.shard_tokens(ends - starts, group, 0).sum(), group)
+    assert pairs.max() < 1.01 * pairs.min()
+
+
+def a_group_without_the_cpu_serves(device):
+    """As one of NCCL is."""
+    group = distributed.new_group(backend="cuda:gloo")
+    layer = foveal.AbsorbedMLA(CONFIG, tp_group=group)
+    assert layer.tp.exchange([group.rank()]) == [[rank] for rank in range(group.size())]
+    torch.manual_seed(group.rank())
+    layer.reset_parameters()
+    assert len(stacked(layer.linear_kv_down_proj.weight.detach(), distributed.group.WORLD).unique(dim=0)) == 1
+
+
+def mistakes_are_named_on_every_rank(device):
+    group = distributed.group.WORLD
+    with pytest.raises(ValueError, match="num_attention_heads is 3; expected a multiple"):
+        foveal.AbsorbedMLA(replace(CONFIG, num_attention_heads=3), tp_group=group)
+    with pytest.raises(ValueError, match="share only this one"):
+        foveal.AbsorbedMLA(CONFIG, cp_group=group, tp_group=group)
+    layer = divided(make_layer(device), group.size(), 1)
+    for shape in ((5 * group.rank(),), (1 + group.rank(), 4)):
+        with pytest.raises(ValueError, match="shard_tokens deals them"):
+            layer(normal(*shape, device=device))
+    with pytest.raises(ValueError, match="global_length is 40"):
+        layer(normal(40, device=device), global_length=40)
+
+
+def the_command_trains_as_one_process(cp, tp, device):
+    device, processes = torch.device(device), team.Team.of_world(cp, tp)
+    settings = Settings(steps=4, batch_tokens=41, context=30, layers=1, width=32, topk=8)
+    pieces = [bytes(torch.randint(97, 103, (31,)).tolist()) for _ in range(20)]
+    outcomes = []
+    for changes, members in (
+        ({"microbatches": settings.microbatches * processes.replicas}, team.ONE_PROCESS),
+        ({"context_parallel": cp, "tensor_parallel": tp}, processes),
+    ):
+        model = loop.new_model(settings, device)
+        losses, _ = loop.fit(model, pieces, replace(settings, **changes), device, members)
+        outcomes.append([*losses, loop.evaluate(model, pieces[:2], settings, device)])
+    assert outcomes[0] == pytest.approx(outcomes[1], abs=0.03 if device.type == "cuda" else 1e-4)
+
+
+CALLS = (
+    every_way,
+    ranks_without_tokens,
+    every_argument,
+    a_mean_is_over_own_tokens,
+    under_checkpointing_and_autocast,
+    bytes_are_as_documented,
+    the_command_trains_as_one_process,
+)
+OF_SHARDS = (
+    the_dense_target_is_never_whole,
+    checkpoints_are_cut_and_gathered,
+    new_weights_agree_but_for_the_shards,
+)
+
+
+def cases(functions, *arguments):
+    return {f"{function.__name__}{arguments}": partial(function, *arguments) for function in functions}
+
+
+TWO_RANKS = (
+    cases(CALLS, 2, 1)
+    | cases(CALLS + OF_SHARDS, 1, 2)
+    | cases([under_data_parallelism], 2, "ddp", True)
+    | cases([tokens_are_dealt_evenly, a_group_without_the_cpu_serves, mistakes_are_named_on_every_rank])
+    | cases([compiles_whole], 2, 1, "expanded")
+    | cases([compiles_whole], 1, 2, "sparse")
+)
+FOUR_RANKS = (
+    cases([*CALLS, the_dense_target_is_never_whole], 2, 2)
+    | cases([every_way, ranks_without_tokens], 4, 1)
+    | cases([every_argument, checkpoints_are_cut_and_gathered], 1, 4)
+    | cases([the_command_trains_as_one_process], 1, 2)
+    | cases([under_data_parallelism], 2, "ddp", False)
+    | cases([under_data_parallelism], 2, "ddp", True)
+    | cases([under_data_parallelism], 2, "fsdp", False)
+)
+
+
+def test_two_ranks(device):
+    run_on_ranks(TWO_RANKS, 2, device, seconds=400)
+
+
+def test_four_ranks():
+    run_on_ranks(FOUR_RANKS, 4, "cpu", seconds=400)
+
+
+def test_one_rank_has_all_the_tokens():
+    x = torch.randn(2, 5, 3)
+    assert torch.equal(foveal.gather_tokens(foveal.shard_tokens(x, None, 1), None, 1), x)
+    with pytest.raises(ValueError, match="dim is 3; expected an axis of x"):
+        foveal.shard_tokens(x, None, 3)
+    with pytest.raises(ValueError, match="global_length is 6"):
+        make_layer("cpu")(normal(5, device="cpu"), global_length=6)

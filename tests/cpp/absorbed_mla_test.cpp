@@ -1,25 +1,13 @@
 #include "foveal/layers/absorbed_mla.hpp"
 
-#include <map>
-#include <numeric>
-#include <set>
-#include <string>
-
 #include "foveal/error.hpp"
-#include "test_tensors.hpp"
+#include "test_layers.hpp"
 
 namespace foveal::testing {
 namespace {
 
-constexpr std::int64_t kHidden = 12;
-constexpr std::int64_t kTokens = 20;
-
-using Named = std::map<std::string, Values>;
-
-// A layer's weights and gradients, the same in every instance.
-class Model {
- public:
-  explicit Model(DType dtype = DType::kFloat32) : dtype_(dtype) {
+struct Model : Parameters {
+  explicit Model(DType dtype = DType::kFloat32) : Parameters(dtype) {
     weights = {.q_latent = {{add("q_down", {10, kHidden}), add("q_norm", {10})}},
                .q_up = add("q_up", {2 * (8 + 8), 10}),
                .kv_down = add("kv_down", {16 + 8, kHidden}),
@@ -31,108 +19,22 @@ class Model {
                             add("k_norm_bias", {12}), add("weights_proj", {3, kHidden})}}};
   }
 
-  Named grad_values() const {
-    Named all;
-    for (const auto& [name, grad] : grads_) all[name] = values_of(grad);
-    return all;
-  }
-
-  std::set<std::string> with_gradients() const {
-    std::set<std::string> names;
-    for (const auto& [name, grad] : grad_values()) {
-      if (grad != Values(grad.size())) names.insert(name);
-    }
-    return names;
-  }
-
   MlaWeights weights;
-  std::map<std::string, Tensor> values;
-
- private:
-  Parameter add(const std::string& name, const Dims& shape) {
-    Values drawn = values_of(random_.normal(shape));
-    for (double& value : drawn) value = shape.rank() == 1 ? 1 + value / 4 : value / std::sqrt(shape[-1]);
-    values[name] = tensor_of(drawn, shape, dtype_);
-    fill(grads_[name] = dirty(shape), 0);
-    return {values[name], grads_[name]};
-  }
-
-  DType dtype_;
-  Random random_;
-  std::map<std::string, Tensor> grads_;
-};
-
-// Two documents, and padding after each.
-struct Microbatch {
-  explicit Microbatch(Random& random, DType dtype = DType::kFloat32, std::int64_t tokens = kTokens)
-      : hidden(random.normal({tokens, kHidden}, dtype)),
-        dout(random.normal(hidden.shape(), dtype)),
-        dhidden(dirty_like(hidden)) {}
-
-  MlaBatch batch() const { return {hidden, ints({0, 8, 18}), ints({7, 10})}; }
-
-  AbsorbedMla::Forward run(AbsorbedMla& layer, double loss_scale = 1) const {
-    AbsorbedMla::Forward forward = layer.forward(dirty_context(), batch());
-    layer.backward(dirty_context(), *forward.saved, dout, dhidden, loss_scale);
-    return forward;
-  }
-
-  Tensor hidden;
-  Tensor dout;
-  Tensor dhidden;
 };
 
 MlaOptions options(bool delay = false) {
   return {.dsa = {.topk = 4, .loss_coefficient = 0.5}, .delay_weight_grads = delay, .deterministic = true};
 }
 
-double dot(const Values& a, const Values& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
-}
-
-// The slope of `objective` as `tensor` moves along `direction`.
-template <class Objective>
-double slope(const Tensor& tensor, const Values& direction, const Objective& objective) {
-  constexpr double kStep = 2e-3;
-  const Values start = values_of(tensor);
-  const auto at = [&](double step) {
-    Values moved = start;
-    for (std::size_t i = 0; i < moved.size(); ++i) moved[i] += step * direction[i];
-    runtime::copy({}, tensor_of(moved, tensor.shape()), tensor);
-    return objective();
-  };
-  const double result = (at(kStep) - at(-kStep)) / (2 * kStep);
-  at(0);
-  return result;
-}
-
 TEST(AbsorbedMla, GradientsAreTheSlopesOfItsResults) {
   const std::set<std::string> of_indexer{"wq_b", "wk", "k_norm", "k_norm_bias", "weights_proj"};
   for (const IndexerMode mode : {IndexerMode::kSparse, IndexerMode::kWarmup}) {
-    Random random;
     const Model model;
-    const Microbatch data(random);
     MlaOptions smooth = options();
     smooth.dsa.relu = false;
     AbsorbedMla layer(model.weights, smooth);
     layer.set_indexer_mode(mode);
-    MlaBatch batch = data.batch();
-    batch.indices = data.run(layer, 30).indices;
-
-    auto tensors = model.values;
-    Named grads = model.grad_values();
-    tensors["hidden"] = data.hidden;
-    grads["hidden"] = values_of(data.dhidden);
-    for (const auto& [name, tensor] : tensors) {
-      const bool learns_from_loss = of_indexer.contains(name);
-      const Values direction = values_of(random.normal(tensor.shape()));
-      const double expected = slope(tensor, direction, [&] {
-        const AbsorbedMla::Forward forward = layer.forward(dirty_context(), batch);
-        return learns_from_loss ? 30 * values_of(forward.indexer_loss)[0]
-                                : dot(values_of(forward.out), values_of(data.dout));
-      });
-      EXPECT_NEAR(dot(grads[name], direction), expected, 0.01 * (1 + std::abs(expected))) << name;
-    }
+    expect_slopes(layer, model, of_indexer);
   }
 }
 
@@ -185,21 +87,9 @@ TEST(AbsorbedMla, WarmupIsTheDenseLayerWhetherAbsorbedOrExpanded) {
 
 TEST(AbsorbedMla, PaddingAffectsNothing) {
   const auto run = [](double padding) {
-    Random random;
     const Model model;
-    const Microbatch data(random);
-    for (const int token : {7, 18, 19}) {
-      fill(data.hidden.select(0, token), padding);
-      fill(data.dout.select(0, token), padding);
-    }
     AbsorbedMla layer(model.weights, options());
-    const AbsorbedMla::Forward forward = data.run(layer);
-    EXPECT_EQ(values_of(forward.out.select(0, 7)), Values(kHidden));
-    EXPECT_EQ(values_of(data.dhidden.select(0, 19)), Values(kHidden));
-    Named results = model.grad_values();
-    results["out"] = values_of(forward.out);
-    results["loss"] = values_of(forward.indexer_loss);
-    return results;
+    return run_with_padding(layer, model, padding);
   };
   EXPECT_EQ(run(kNan), run(1));
 }

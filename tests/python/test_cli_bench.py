@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
+import csa_cases
 from foveal.cli import main
 from foveal.cli.bench import plan, runner, timing
 from foveal.cli.bench.accuracy import relative_error
 from foveal.cli.bench.case import Implementation
 from foveal.cli.bench.results import CaseResult, Measurement
-from foveal.cli.bench.suites import dense, growth, indexer, latent, layer, mla, overhead
+from foveal.cli.bench.suites import csa, dense, growth, indexer, latent, layer, mla, overhead
 from layer_cases import CONFIG
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -41,6 +42,10 @@ CASES = [
     indexer.Loss("dense-loss", 40, 50, 4, 32, slots=None, heads=16, width=160),
     indexer.Loss("long-loss", 70, 70, 4, 32, long=True, slots=None, heads=16, width=160),
     growth.Brief("brief", growth.LongAttention("long", (300,), 2, 2, 64, 64, window=9)),
+    *(
+        csa.Hybrid(kind, 50, replace(csa_cases.CONFIG, layer_type=kind), steps=1)
+        for kind in csa.KINDS.values()
+    ),
     LAYER,
     layer.Layer("dense-layer", 50, replace(CONFIG, index_topk=None), steps=1),
 ]

@@ -112,6 +112,12 @@ def test_packed_documents_are_kept_apart(device, name, given):
     compare(make_models(name, device), device, *packed_and_apart(given, device))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_documents_are_kept_apart_where_the_layers_get_no_positions():
+    models = [model.eval() for model in make_models("gpt_bigcode", "cpu")]
+    compare(models, "cpu", *packed_and_apart("positions and cache", "cpu"))
+
+
 @pytest.mark.parametrize("padding", ["none", "left"])
 @pytest.mark.parametrize("name", MODELS)
 def test_generate(device, name, padding):

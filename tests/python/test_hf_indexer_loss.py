@@ -1,16 +1,22 @@
 """The indexers of a patched model learn from `outputs.loss`."""
 
 import copy
+import itertools
+from functools import partial
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
 
 import foveal
 from harness import FP32, usual_dtype
 from hf_cases import gradients, make_batch
 from hf_latent_cases import make_model
+from ranks import run_on_ranks
 
 COEFFICIENT = 0.5
 
@@ -137,7 +143,8 @@ def test_a_loss_of_the_callers_own():
     with pytest.warns(UserWarning, match="add outputs.indexer_loss"):
         assert not any(grad.any() for grad in of_indexers(gradients(model, outputs.logits.sum())).values())
     del batch["labels"]
-    assert_same(of_indexers(gradients(model, model(**batch).indexer_loss)), expected)
+    copied = accelerate.utils.convert_to_fp32(model(**batch))  # as under Trainer's mixed precision
+    assert_same(of_indexers(gradients(model, copied.indexer_loss)), expected)
     with pytest.warns(UserWarning, match="not a part of it"):
         model.model(**batch)
 
@@ -164,3 +171,32 @@ def test_a_batch_of_padding_alone_gives_every_attention_weight_a_zero_gradient(d
     grads = gradients(model, outputs.indexer_loss + outputs.logits.sum())
     assert outputs.indexer_loss == 0
     assert not any(grads[name].any() for name, _ in model.named_parameters() if "self_attn" in name)
+
+
+def data_parallel(device, sharded, only_indexers):
+    """Rank 0 has nothing but padding."""
+    model = foveal.hf.patch(make_model("glm", device, use_cache=False), COEFFICIENT)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("indexer" in name or not only_indexers)
+    batch = labelled("right", device) | {"num_items_in_batch": 29}
+    expected = gradients(model, model(**batch).loss / 2)
+    model.zero_grad()
+    rows = slice(0, 2) if distributed.get_rank() else slice(2, 3)
+    if sharded:
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=distributed.init_device_mesh(device, (2,)))
+    wrapped = (
+        model if sharded else torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    )
+    own = {key: value[rows] if torch.is_tensor(value) else value for key, value in batch.items()}
+    actual = gradients(model, wrapped(**own).loss)
+    assert_same({name: grad.full_tensor() if sharded else grad for name, grad in actual.items()}, expected)
+
+
+def test_ddp_and_fsdp():
+    options = itertools.product([False, True], repeat=2)
+    cases = {
+        f"sharded={a}, only_indexers={b}": partial(data_parallel, sharded=a, only_indexers=b)
+        for a, b in options
+    }
+    run_on_ranks(cases, 2, "cpu")

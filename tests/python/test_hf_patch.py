@@ -13,6 +13,7 @@ import foveal
 from hf_cases import (
     LENGTH,
     PACKINGS,
+    VOCABULARY,
     assert_as_eager,
     compare,
     compare_generation,
@@ -36,6 +37,17 @@ def test_padding(device, name, padding):
     launched = foveal.kernel_stats().launched
     compare(thrice(make_model(name, device)), device, padded(padding, device))
     assert foveal.kernel_stats().launched > launched
+
+
+@pytest.mark.parametrize("padding", [0, 700])
+def test_real_head_sizes_with_early_tokens_expanded(gpu, padding):
+    heads = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    indexer = {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 256}
+    models = thrice(make_model("glm", gpu, **heads, **indexer, initializer_range=0.05))
+    tokens = torch.randint(1, VOCABULARY, (2, 1500), device=gpu)
+    real = torch.ones_like(tokens, dtype=torch.bool)
+    real[0, :padding] = False
+    compare(models, gpu, lambda model: model(tokens, real).logits[real])
 
 
 @pytest.mark.parametrize("given", PACKINGS)

@@ -6,6 +6,8 @@ checkpointing builds no graph in the forward, or that FSDP holds a layer's weigh
 
 import inspect
 import warnings
+from dataclasses import make_dataclass
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -101,14 +103,9 @@ class ForwardWithLoss:
             return self.__wrapped__(*arguments, **keywords)
         as_dict = keywords.pop("return_dict", None)
         outputs = self.__wrapped__(*arguments, **keywords, return_dict=True, foveal_losses=losses)
-        # Were it one more item, Trainer would take it for a prediction, and DDP could not copy the outputs.
-        outputs.indexer_loss = losses.total(outputs[0])
-        if outputs.get("loss") is not None:
-            outputs.loss = outputs.loss + outputs.indexer_loss
-        return (
-            outputs if (self.model.config.return_dict if as_dict is None else as_dict) else outputs.to_tuple()
-        )
+        return _join(outputs, losses, self.model.config.return_dict if as_dict is None else as_dict)
 
+    @torch._disable_dynamo
     def _losses(self, arguments: tuple, keywords: dict[str, Any]) -> IndexerLosses | None:
         given = dict(zip(inspect.signature(self.__wrapped__).parameters, arguments, strict=False)) | keywords
         labels, all_targets = given.get("labels"), given.get("num_items_in_batch")
@@ -120,3 +117,23 @@ class ForwardWithLoss:
         ignored, shifted = given.get("ignore_index", -100), given.get("shift_labels")
         targets = pad(labels[..., 1:] != ignored, (1, 0)) if shifted is None else shifted != ignored
         return IndexerLosses(targets, all_targets)
+
+
+@torch._disable_dynamo
+def _join(outputs: Any, losses: IndexerLosses, as_dict: bool) -> Any:
+    total = losses.total(outputs[0])
+    if outputs.get("loss") is not None:
+        outputs.loss = outputs.loss + total
+    if not as_dict:
+        return outputs.to_tuple()
+    # Only a field survives the copies that DDP and accelerate make. In evaluation it stays a mere attribute,
+    # as Trainer takes every field for a prediction.
+    if torch.is_grad_enabled():
+        outputs = _with_field(outputs.__class__)(**outputs)
+    outputs.indexer_loss = total
+    return outputs
+
+
+@cache
+def _with_field(kind: type) -> type:
+    return make_dataclass(kind.__name__, [("indexer_loss", Tensor | None, None)], bases=(kind,))

@@ -77,6 +77,7 @@ def find_layout(
     keys = Sequences.of_rows((batch, mask.keys), real, device)
 
     starts = queries.offsets[:0]
+    position_ids = mask.position_ids if position_ids is None else position_ids
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         if cu_seq_lens_q is None or cu_seq_lens_k is None or not cu_seq_lens_q.equal(cu_seq_lens_k):
             refuse("cu_seq_lens_q and cu_seq_lens_k that differ")

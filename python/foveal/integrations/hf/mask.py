@@ -28,6 +28,7 @@ class Mask:
         self.real: Tensor | None = None  # bool [B, Sk], if any key is padding.
         self.documents: Tensor | None = None  # [B, Sk]; tokens see only those with the same number.
         self.cache: Any = None  # The one that these keys go into.
+        self.position_ids: Tensor | None = None  # For the layers that get none.
         self._results: dict = {}
 
     def once(self, function: Callable, *arguments: Any) -> Any:
@@ -63,11 +64,11 @@ def _factors(function: Callable) -> Iterator[tuple[str, dict[str, Any]]]:
         yield name, captured
 
 
-def _callers_cache() -> Any:
-    """`transformers` shows the cache neither to a mask function nor to an attention function."""
+def _callers_arguments() -> dict[str, Any]:
+    """Those of `create_causal_mask`: an attention function never sees the cache, nor always the positions."""
     frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
     caller = next((frame for frame in frames if frame.f_globals.get("__name__") == _MASKING), None)
-    return None if caller is None else caller.f_locals.get("past_key_values")
+    return {} if caller is None else caller.f_locals
 
 
 def describe_mask(
@@ -82,7 +83,7 @@ def describe_mask(
 ) -> Mask:
     """The entry for `AttentionMaskInterface`. Its other arguments only say how to store a mask."""
     mask = Mask(q_length, kv_length)
-    mask.cache = _callers_cache()
+    mask.cache, mask.position_ids = map(_callers_arguments().get, ("past_key_values", "position_ids"))
     reaches, one_sided = [], False
     for name, captured in _factors(mask_function):
         if name == "causal_mask_function":

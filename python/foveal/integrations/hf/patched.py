@@ -63,12 +63,8 @@ class PatchedAttention:
         register()
         vars(self).update(state)
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> tuple:
-        if torch.compiler.is_compiling():  # The layout is read on the host, between the compiled graphs.
-            return torch.compiler.disable(self._forward)(*arguments, **keywords)
-        return self._forward(*arguments, **keywords)
-
-    def _forward(
+    @torch._disable_dynamo  # The layout is read on the host, which a compiled model does between its graphs.
+    def __call__(
         self,
         hidden_states: Tensor,
         position_embeddings: Any,

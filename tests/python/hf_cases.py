@@ -38,18 +38,25 @@ def step(model, forward):
     return {"logits": logits.detach(), **gradients(model, (logits * weights).sum())}
 
 
-def assert_as_eager(actual, exact, plain, device):
+def least_tolerance(model, dtype):
+    """In 16 bits a near tie may fall the other way, which shows much where queries select few keys."""
+    if dtype == FP32:
+        return 1e-4
+    return 0.3 if getattr(model.config, "index_topk", LENGTH) < LENGTH else 0.05
+
+
+def assert_as_eager(actual, exact, plain, floor):
     """In 16 bits the rest of the model rounds too, so eager attention's own error sets the scale."""
     assert actual.keys() == exact.keys()
-    floor = 1e-4 if usual_dtype(device) == FP32 else 0.05
     for name, value in exact.items():
         error, usual = ((result[name].float() - value).norm().item() for result in (actual, plain))
         assert error <= 3 * usual + floor * value.norm().item(), name
 
 
-def compare(models, device, forward, reference=None):
+def compare(models, device, forward, reference=None, dtype=None):
     ours, *eager = models
-    assert_as_eager(step(ours, forward), *(step(model, reference or forward) for model in eager), device)
+    floor = least_tolerance(ours, dtype or usual_dtype(device))
+    assert_as_eager(step(ours, forward), *(step(model, reference or forward) for model in eager), floor)
 
 
 def packed_and_apart(given, device):
@@ -95,4 +102,5 @@ def compare_generation(models, device, padding):
             model(result.sequences, attention_mask=real, position_ids=positions).logits[:, LENGTH - 1 : -1]
             for model in eager
         ]
-    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), device)
+    floor = least_tolerance(ours, usual_dtype(device))
+    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), floor)

@@ -17,6 +17,7 @@ from hf_cases import (
     assert_as_eager,
     compare,
     compare_generation,
+    least_tolerance,
     make_batch,
     packed_and_apart,
     step,
@@ -96,7 +97,8 @@ def test_autocast(device, name):
     ours, exact, plain = (model.float() for model in thrice(make_model(name, device)))
     forward = padded("left", device)
     mixed = torch.autocast(device, torch.bfloat16)(forward)
-    assert_as_eager(step(ours, mixed), step(exact, forward), step(plain, mixed), device)
+    floor = least_tolerance(ours, torch.bfloat16)
+    assert_as_eager(step(ours, mixed), step(exact, forward), step(plain, mixed), floor)
 
 
 def test_checkpoints_are_unchanged_and_float16_loads(device, tmp_path):
@@ -107,7 +109,8 @@ def test_checkpoints_are_unchanged_and_float16_loads(device, tmp_path):
     assert "foveal" not in (tmp_path / "config.json").read_text()
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16).to(device)
     assert loaded.model.layers[0].self_attn.indexer.weights_proj.weight.dtype == torch.float32
-    compare((foveal.hf.patch(copy.deepcopy(loaded)), exact, loaded), device, padded("left", device))
+    models = foveal.hf.patch(copy.deepcopy(loaded)), exact, loaded
+    compare(models, device, padded("left", device), dtype=torch.float16)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

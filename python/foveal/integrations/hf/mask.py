@@ -40,7 +40,7 @@ class Mask:
         return self._results[key]
 
     def _refuse_arithmetic(self, *_: Any) -> NoReturn:
-        refuse("models that compute with the mask themselves, such as those with their own sparse attention")
+        refuse("models that compute with the mask themselves; for DeepSeek's there is foveal.hf.patch")
 
     __getitem__ = __add__ = __radd__ = __and__ = __rand__ = __invert__ = _refuse_arithmetic
 

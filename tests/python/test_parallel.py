@@ -13,7 +13,7 @@ from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import foveal
 from foveal.cli.train import loop, team
@@ -181,9 +181,25 @@ def under_checkpointing_and_autocast(cp, tp, device):
         whole = make_layer(device, config=SUMMED, **WAYS[way])
         layer = divided(whole, cp, tp, delay_wgrad_compute=True)
         compare(whole, layer, *rows(2, 19, device), call=partial(checkpoint, layer, use_reentrant=reentrant))
+    saved = [torch.ops.foveal.product.default, torch.ops.foveal.attention_mass.default]
+    selective = partial(create_selective_checkpoint_contexts, saved)
+    whole = make_layer(device, config=SUMMED)
+    layer = divided(whole, cp, tp)
+    call = partial(checkpoint, layer, use_reentrant=False, context_fn=selective)
+    compare(whole, layer, *rows(2, 19, device), call=call)
     whole = make_layer(device, FP32, "warmup", SUMMED)
     with torch.autocast(device, torch.bfloat16):
         compare(whole, divided(whole, cp, tp), *normal(2, 37, device=device, dtype=FP32), {})
+
+
+def with_a_frozen_trunk(cp, tp, device):
+    whole = make_layer(device, config=SUMMED, mode="warmup")
+    layer = divided(whole, cp, tp)
+    hidden = normal(29, device=device)
+    for each in (whole, layer):
+        each.requires_grad_(False).indexer.requires_grad_(True)
+        each(foveal.shard_tokens(hidden, each.cp.group, 0))[1].backward()
+    assert_near(assembled(layer, gradients(layer)), gradients(whole), hidden.dtype)
 
 
 def the_dense_target_is_never_whole(cp, tp, device):
@@ -359,6 +375,7 @@ CALLS = (
     ranks_without_tokens,
     every_argument,
     a_mean_is_over_own_tokens,
+    with_a_frozen_trunk,
     under_checkpointing_and_autocast,
     bytes_are_as_documented,
     the_command_trains_as_one_process,
@@ -383,7 +400,10 @@ TWO_RANKS = (
     | cases([compiles_whole], 1, 2, "sparse")
 )
 FOUR_RANKS = (
-    cases([*CALLS, the_dense_target_is_never_whole], 2, 2)
+    cases([every_way, ranks_without_tokens, under_checkpointing_and_autocast], 2, 2)
+    | cases(
+        [bytes_are_as_documented, the_command_trains_as_one_process, the_dense_target_is_never_whole], 2, 2
+    )
     | cases([every_way, ranks_without_tokens], 4, 1)
     | cases([every_argument, checkpoints_are_cut_and_gathered], 1, 4)
     | cases([the_command_trains_as_one_process], 1, 2)

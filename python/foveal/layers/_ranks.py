@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, distributed
 from torch.nn.functional import pad
 
 _HOST_TIMEOUT = timedelta(minutes=30)
+_HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Ranks:
@@ -78,14 +79,14 @@ def stripe_length(tokens: Any, rank: Any, ranks: int) -> Any:
     return (tokens + (ranks - 1 - rank)) // ranks
 
 
-@cache
 def _host_group(group: Any) -> Any:
     """The group if it takes CPU tensors, which NCCL does not, or else the same ranks over Gloo."""
     if "cpu:" in distributed.get_backend_config(group):
         return group
-    # `new_group` would need the ranks outside the group too.
-    store = distributed.PrefixStore("foveal", group.get_group_store())
-    return distributed.ProcessGroupGloo(store, group.rank(), group.size(), _HOST_TIMEOUT)
+    if group not in _HOST_GROUPS:  # `new_group` would need the ranks outside the group too.
+        store = distributed.PrefixStore("foveal", group.get_group_store())
+        _HOST_GROUPS[group] = distributed.ProcessGroupGloo(store, group.rank(), group.size(), _HOST_TIMEOUT)
+    return _HOST_GROUPS[group]
 
 
 def _summed(part: Tensor, group: Any) -> Tensor:

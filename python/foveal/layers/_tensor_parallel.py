@@ -1,6 +1,7 @@
 """Tensor parallelism: each rank has some of the heads, and all have the same tokens and the same indexer."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, distributed, nn
@@ -105,28 +106,27 @@ def indexer_losses(
     spans = spans or [(0, 0, 0)]
     sizes = [end - start for _, start, end in spans]
     per_query = indexer.index_q, indexer.weights, scores.q, scores.rotation, lse, tokens.starts, tokens.ends
-    index_k = indexer.index_k.float()  # in which autograd then sums its gradient
+    shared = indexer.index_k.float(), scores.kv, scores.k_up  # Autograd sums the first's gradient in float32.
+    relu, options = indexer.relu, scores[4:]
 
-    def chunk_losses(first: int, last: int, index_k: Tensor, *parts: Tensor) -> Tensor:
-        index_q, weights, q, rotation, lse, starts, ends = parts
+    def chunk_losses(first: int, last: int, *tensors: Tensor) -> Tensor:
+        """It closes over no tensor, which a checkpoint around the layer could then not free."""
+        index_k, kv, k_up, index_q, weights, q, rotation, lse, starts, ends = tensors
         return _losses(
             ranks,
-            _core.Indexer(index_q, index_k[first:last].to(index_q.dtype), weights, indexer.relu),
-            scores._replace(q=q, kv=scores.kv[first:last], rotation=rotation),
+            _core.Indexer(index_q, index_k[first:last].to(index_q.dtype), weights, relu),
+            _core.Scores(q, kv[first:last], k_up, rotation, *options),
             lse,
             _core.Keys(starts=starts - first, ends=ends - first),
             deterministic,
         )
 
+    recomputed = partial(checkpoint, chunk_losses, use_reentrant=False, preserve_rng_state=False)
     losses = []
     for (row, _, end), *parts in zip(spans, *(x.split(sizes) for x in per_query), strict=True):
         first = row * tokens.length
         last = first + min(end * tokens.ranks.size, tokens.length)
-        losses.append(
-            checkpoint(
-                chunk_losses, first, last, index_k, *parts, use_reentrant=False, preserve_rng_state=False
-            )
-        )
+        losses.append(recomputed(first, last, *shared, *parts))
     return torch.cat(losses)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -288,8 +289,10 @@ def test_bad_uses_are_named():
     with pytest.raises(TypeError, match="CSAConfig"):
         foveal.CompressedSparseAttention(foveal.MLAConfig())
     for group in ("cp_group", "tp_group"):
-        with pytest.raises(ValueError, match=group):
-            foveal.CompressedSparseAttention(CONFIG, **{group: object()})
+        with pytest.raises(ValueError, match=f"{group} has 2 ranks"):
+            foveal.CompressedSparseAttention(
+                CONFIG, **{group: mock.Mock(torch.distributed.ProcessGroup, size=lambda: 2)}
+            )
     window, hidden = make_layer("cpu", layer_type=WINDOW), normal(8, device="cpu")
     with pytest.raises(ValueError, match="no entries"):
         window(hidden, indices=int32([[0]] * 8, "cpu"))

@@ -211,7 +211,7 @@ def test_bad_uses_are_named():
     for group in ("cp_group", "tp_group"):
         with pytest.raises(TypeError, match=f"{group} must be a ProcessGroup"):
             foveal.AbsorbedMLA(CONFIG, **{group: object()})
-    with pytest.raises(TypeError, match="config must be an MLAConfig"):
+    with pytest.raises(TypeError, match=r"expected foveal\.MLAConfig"):
         foveal.AbsorbedMLA({})
     with pytest.raises(ValueError, match="indexer_mode is 'dense'"):
         make_layer("cpu", mode="dense")

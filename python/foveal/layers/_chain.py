@@ -21,6 +21,7 @@ class Chain:
 
     config: Any
     kv_layernorm: Any
+    _losses: Callable[..., Tensor]  # of each token, given the tokens, the operands and the attention
 
     @property
     def indexer_mode(self) -> str:
@@ -39,11 +40,11 @@ class Chain:
         """This call's place in a queue of weight gradients, if they wait."""
         return None
 
-    def _reduced_loss(self, tokens: Tokens, operands: _core.Indexer, losses: Callable[[], Tensor]) -> Tensor:
-        """The layer's loss from that of each token, which is computed only if it counts."""
+    def _reduced_loss(self, tokens: Tokens, operands: _core.Indexer, *target: Any) -> Tensor:
+        """The layer's loss from `_losses`, which is called only if they count."""
         if self.config.indexer_loss_coeff == 0:  # Sums of nothing, which give the indexer zero gradients.
             return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
-        return (losses() * self._loss_weights(tokens)).sum()
+        return (self._losses(tokens, operands, *target) * self._loss_weights(tokens)).sum()
 
     def _loss_weights(self, tokens: Tokens) -> Tensor:
         mean = self.config.indexer_loss_reduction == "mean"
@@ -56,10 +57,8 @@ class Layer(Chain, DelayingModule, PortableModule):
     def __init__(self, config: Any, kind: type) -> None:
         super().__init__()
         if not isinstance(config, kind):
-            raise TypeError(
-                f"config must be a foveal.{kind.__name__} (see {kind.__name__}.from_hf), "
-                f"got {type(config).__name__}"
-            )
+            name, given = kind.__name__, type(config).__name__
+            raise TypeError(f"config is a {given}; expected foveal.{name} (see {name}.from_hf)")
         self.config = dataclasses.replace(config)  # type: ignore[type-var]
         self.indexer_mode = "sparse"
         if self.config.delay_wgrad_compute:  # The first backward may already be inside an optimizer's step.

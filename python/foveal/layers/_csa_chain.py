@@ -28,9 +28,10 @@ class CompressorChain:
 
     def forward(self, tokens: Tokens, hidden: Tensor, ticket: Ticket | None) -> Tensor:
         values, gates = project(self.linear_wkv, hidden, ticket), project(self.linear_wgate, hidden, ticket)
-        return _csa_core.compress(
-            values, gates, self.ape, self.norm.weight, tokens.rotation, tokens.causal, eps=self.eps
-        )
+        return self._pool(values, gates, tokens.rotation, tokens.causal)
+
+    def _pool(self, values: Tensor, gates: Tensor, rotation: Tensor, causal: _core.Keys) -> Tensor:
+        return _csa_core.compress(values, gates, self.ape, self.norm.weight, rotation, causal, eps=self.eps)
 
 
 class EntryIndexerChain(IndexerChain):
@@ -92,8 +93,7 @@ class CSAChain(Chain):
         attended = None if dense else selection
         groups, lse = self._attend(tokens, projections, attended)
         if learns and operands is not None:
-            losses = partial(self._losses, tokens, operands, projections, lse, attended)
-            loss = self._reduced_loss(tokens, operands, losses)
+            loss = self._reduced_loss(tokens, operands, projections, lse, attended)
         else:
             loss = lse.new_zeros(())
         return tokens.unpack(project(self.linear_proj, groups.flatten(1), ticket)), loss, selection

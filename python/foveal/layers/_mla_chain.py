@@ -8,21 +8,18 @@ from torch import Tensor
 
 from foveal.indexer import indexer_topk
 from foveal.layers import _core, _tensor_parallel
-from foveal.layers._checks import check_choice
+from foveal.layers._chain import Chain
 from foveal.layers._ranks import ALONE
 from foveal.layers._tokens import Tokens
 from foveal.layers.config import MLAConfig
 from foveal.layers.linear import project
 from foveal.layers.weight_grads import Ticket
 
-INDEXER_MODES = ("sparse", "warmup", "frozen")
 _WIDEST_EXPANDED_HEAD = 256
 _SPARSE_OVERHEAD = 1.2  # the time of a multiply-add in the sparse kernels over that in the dense ones
 
 
-class MLAChain:
-    """A subclass provides the modules: `AbsorbedMLA` owns them, and `foveal.hf.patch` borrows a model's."""
-
+class MLAChain(Chain):
     config: MLAConfig
     softmax_scale: float
     indexer: Callable[[Tokens, Tensor, Ticket | None], _core.Indexer] | None
@@ -33,21 +30,7 @@ class MLAChain:
     q_layernorm: Any
     linear_q_up_proj: Any
     linear_kv_down_proj: Any
-    kv_layernorm: Any
     linear_proj: Any
-
-    @property
-    def indexer_mode(self) -> str:
-        """Attention and the indexer's loss are on the selection if "sparse", and on all keys if "warmup".
-
-        "frozen" attends to the selection, and has no loss.
-        """
-        return self._indexer_mode
-
-    @indexer_mode.setter
-    def indexer_mode(self, mode: str) -> None:
-        check_choice("indexer_mode", mode, INDEXER_MODES)
-        self._indexer_mode = mode
 
     def run(
         self, tokens: Tokens, selection: Tensor | None, *, foreign: bool = False, select: bool = False
@@ -77,15 +60,11 @@ class MLAChain:
         keys = tokens.causal if dense else _core.Keys(selection)
         heads, lse = self._attend(tokens, scores, v_up, keys, from_indexer=not foreign)
         if learns and operands is not None:
-            loss = self._indexer_loss(tokens, operands, scores, lse, keys)
+            loss = self._reduced_loss(tokens, operands, scores, lse, keys)
         else:
             loss = lse.new_zeros(())
         out = self.tp.sum(project(self.linear_proj, heads.flatten(1), ticket))
         return tokens.unpack(out), loss, selection
-
-    def _ticket(self, tokens: Tokens) -> Ticket | None:
-        """This call's place in a queue of weight gradients, if they wait."""
-        return None
 
     def _up_weights(self) -> Sequence[Tensor]:
         """The up-projections of K, [H,N,C], and of V, [H,V,C]."""
@@ -167,20 +146,10 @@ class MLAChain:
         fits = all(width % 8 == 0 and width <= _WIDEST_EXPANDED_HEAD for width in widths)
         return fits and sum(widths) <= 2 * config.kv_lora_rank + config.qk_rope_head_dim
 
-    def _indexer_loss(
+    def _losses(
         self, tokens: Tokens, operands: _core.Indexer, scores: _core.Scores, lse: Tensor, keys: _core.Keys
     ) -> Tensor:
-        config = self.config
-        if config.indexer_loss_coeff == 0:  # Sums of nothing, through which the indexer gets zero gradients.
-            return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
+        deterministic = self.config.deterministic
         if self.tp.size == 1:
-            losses = _core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
-        else:
-            losses = _tensor_parallel.indexer_losses(
-                self.tp, tokens, operands, scores, lse, keys, config.deterministic
-            )
-        return (losses * self._loss_weights(tokens)).sum()
-
-    def _loss_weights(self, tokens: Tokens) -> Tensor:
-        mean = self.config.indexer_loss_reduction == "mean"
-        return _core.loss_weights(tokens.ends, self.config.indexer_loss_coeff, mean)
+            return _core.indexer_loss(operands, scores, lse, keys, deterministic=deterministic)
+        return _tensor_parallel.indexer_losses(self.tp, tokens, operands, scores, lse, keys, deterministic)

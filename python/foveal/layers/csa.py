@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from foveal.layers._chain import Layer
 from foveal.layers._csa_chain import CompressorChain, CSAChain, EntryIndexerChain
+from foveal.layers._ranks import Ranks
 from foveal.layers._tokens import Tokens
 from foveal.layers.csa_config import CSAConfig
 from foveal.layers.linear import Linear
@@ -88,8 +89,10 @@ class CompressedSparseAttention(CSAChain, Layer):
     ) -> None:
         super().__init__(config, CSAConfig)
         for name, group, what in (("cp_group", cp_group, "tokens"), ("tp_group", tp_group, "heads")):
-            if group is not None:
-                raise ValueError(f"{name} must be None: this layer cannot divide its {what} among ranks")
+            if (size := Ranks(group, name).size) > 1:
+                raise ValueError(
+                    f"{name} has {size} ranks, but this layer cannot divide its {what} among them"
+                )
         config = self.config
         width, head, groups = config.hidden_size, config.head_dim, config.o_groups
         channels = config.num_attention_heads * head

@@ -1,6 +1,5 @@
 """DeepSeek's latent attention as a layer, dense or sparse."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -9,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from foveal.layers import _core, _tensor_parallel
+from foveal.layers._chain import Layer
 from foveal.layers._mla_chain import MLAChain
 from foveal.layers._ranks import ALONE, Ranks
 from foveal.layers._tokens import Tokens
-from foveal.layers.checkpoint import PortableModule, Weights, join_heads, split_heads
+from foveal.layers.checkpoint import Weights, join_heads, split_heads
 from foveal.layers.config import MLAConfig
 from foveal.layers.context_parallel import StripedTokens, whole_length
 from foveal.layers.indexer import Indexer
 from foveal.layers.linear import Linear
 from foveal.layers.rotary import read_rope
-from foveal.layers.weight_grads import DelayingModule, Ticket, guard_optimizers
 
 
-class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
+class AbsorbedMLA(MLAChain, Layer):
     """Causal multi-head latent attention with its projections. With an indexer, DeepSeek Sparse Attention.
 
     The layer keeps a copy of the configuration. Its `indexer_loss_coeff`, `indexer_loss_reduction`,
@@ -66,17 +65,10 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        if not isinstance(config, MLAConfig):
-            raise TypeError(
-                f"config must be an MLAConfig (see MLAConfig.from_hf), got {type(config).__name__}"
-            )
+        super().__init__(config, MLAConfig)
+        config = self.config
         self.cp, self.tp = Ranks(cp_group, "cp_group"), Ranks(tp_group, "tp_group")
         _tensor_parallel.check_division(config, self.tp, self.cp)
-        self.config = config = dataclasses.replace(config)
-        self.indexer_mode = "sparse"
-        if config.delay_wgrad_compute:  # The first backward may already be inside an optimizer's step.
-            guard_optimizers()
 
         width, heads, latent = config.hidden_size, self._heads, config.kv_lora_rank
         plain, rotated, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
@@ -109,9 +101,7 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
 
     def reset_parameters(self) -> None:
         """Initialises every weight anew, as is needed after `to_empty`."""
-        for module in self.modules():
-            if isinstance(module, (nn.Linear, nn.RMSNorm, nn.LayerNorm)):
-                module.reset_parameters()
+        super().reset_parameters()
         _tensor_parallel.align_new_weights(self.tp, self._shards, self, self.config.initializer_range)
 
     def forward(
@@ -193,11 +183,6 @@ class AbsorbedMLA(MLAChain, DelayingModule, PortableModule):
         tokens = Tokens(*call)
         whole_length(self.cp, tokens.rows, tokens.length, global_length)  # which checks it
         return tokens
-
-    def _ticket(self, tokens: Tokens) -> Ticket | None:
-        if not self.config.delay_wgrad_compute:
-            return None
-        return self.weight_grads.ticket(tokens.hidden, witness=self.kv_layernorm.weight)
 
     def _up_weights(self) -> Sequence[Tensor]:
         if self.config.split_kv_up_proj:

@@ -1,18 +1,17 @@
 """Latent attention over the modules of DeepSeek-V3, DeepSeek-V3.2 or GLM-5."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from foveal.integrations.hf.borrowed import BorrowedChain, ModelTokens, in_own_dtype
 from foveal.integrations.hf.mask import refuse
 from foveal.integrations.hf.patched import Call, PatchedAttention
 from foveal.integrations.hf.weights import check_linear, check_tokenwise, linear_weight, plain_norm
 from foveal.layers import _core
 from foveal.layers._mla_chain import MLAChain
-from foveal.layers._tokens import Tokens
 from foveal.layers.config import MLAConfig
 from foveal.layers.indexer import IndexerChain
 from foveal.layers.mla import AbsorbedMLA
@@ -34,15 +33,11 @@ class LatentAttention(PatchedAttention):
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
         chain = _Chain(self)
-        config, chain.loss_weights = chain.config, call.loss_weights
-        config.deterministic = call.deterministic
-        if call.loss_weights is not None:
-            config.indexer_loss_coeff = self.loss_coeff
-        elif self.indexer_mode == "sparse":  # The indexer gets no gradient, as in the model's own attention.
-            chain.indexer_mode = "frozen"
+        chain.begin(call, self.loss_coeff)
+        config = chain.config
         if call.continues:  # Expanding the whole cache would cost more than attending to it.
             config.absorb, config.expanded_tokens = True, 0
-        tokens = _ModelTokens(call, config, self.module.layer_idx)
+        tokens = _CachedTokens(call, config, self.module.layer_idx)
         out, loss, selection = chain.run(tokens, None if self.has_indexer else call.selection)
         return out.flatten(0, -2), loss, selection
 
@@ -54,28 +49,11 @@ class SharingLatentAttention(LatentAttention):
         return out, None, selection
 
 
-class _Chain(MLAChain):
-    """For one call, as PEFT may replace any module between two."""
-
-    loss_weights: Tensor | None = None
-
+class _Chain(BorrowedChain, MLAChain):
     def __init__(self, layer: LatentAttention) -> None:
+        super().__init__(layer, AbsorbedMLA.NAMINGS["hf"])
         module, path = layer.module, layer.path
-        self.config, self.indexer_mode = copy.copy(layer.config), layer.indexer_mode
-        self.softmax_scale = module.scaling
         self.up_proj = module.kv_b_proj, f"{path}.kv_b_proj"
-        for ours, theirs in AbsorbedMLA.NAMINGS["hf"].items():
-            if (part := getattr(module, theirs, None)) is None:
-                continue
-            if ours.endswith("layernorm"):
-                part = plain_norm(part, f"{path}.{theirs}", "RMSNorm")
-                if part.variance_epsilon != self.config.rms_norm_eps:
-                    raise ValueError(
-                        f"{path}.{theirs} has an epsilon of {part.variance_epsilon}; "
-                        f"expected {self.config.rms_norm_eps}, as transformers builds it"
-                    )
-            check_tokenwise(part, f"{path}.{theirs}")
-            setattr(self, ours, part)
         self.indexer = None
         if layer.has_indexer:
             self.config.index_topk = module.indexer.index_topk
@@ -86,36 +64,25 @@ class _Chain(MLAChain):
         by_head = linear_weight(*self.up_proj).unflatten(0, (config.num_attention_heads, -1))
         return by_head.split([config.qk_nope_head_dim, config.v_head_dim], 1)
 
-    def _loss_weights(self, tokens: Tokens) -> Tensor:
-        assert self.loss_weights is not None
-        return self.loss_weights
-
 
 class _Indexer(IndexerChain):
     def __init__(self, module: Any, path: str, config: MLAConfig) -> None:
         self.heads, self.width = config.index_n_heads, config.index_head_dim
         self.interleaved, self.relu = config.indexer_rope_interleave, config.indexer_relu
-        for name in ("wq_b", "wk", "weights_proj"):
+        for name in ("wq_b", "wk"):
             check_tokenwise(getattr(module, name), f"{path}.{name}")
         self.linear_wq_b, self.linear_wk = module.wq_b, module.wk
         self.k_norm = plain_norm(module.k_norm, f"{path}.k_norm", "LayerNorm")
-        # `from_pretrained` keeps this one in float32, in a model of float16.
-        weigh = module.weights_proj
-        self.linear_weights_proj = lambda x: weigh(x.float() if weigh.weight.dtype == torch.float32 else x)
+        self.linear_weights_proj = in_own_dtype(module.weights_proj, f"{path}.weights_proj")
 
 
-class _ModelTokens(Tokens):
-    """The real tokens of a call, with the model's own rotations. Their keys go through its cache."""
+class _CachedTokens(ModelTokens):
+    """Their keys go through the model's cache."""
 
     def __init__(self, call: Call, config: MLAConfig, layer_idx: int) -> None:
-        queries, keys, rotated = call.queries, call.keys, config.qk_rope_head_dim
-        hidden = call.hidden if call.whole_rows else queries.gather(call.hidden)
-        offsets = None if call.whole_rows else queries.offsets
-        super().__init__(hidden, offsets, None, None, config.hidden_size, _core.Rope(rotated))
+        super().__init__(call, config, call.position_embeddings)
         self._call, self._layer_idx = call, layer_idx
-        self._batch = call.hidden.shape[0], call.hidden.shape[1]
-        halves = [each[..., : rotated // 2] for each in call.position_embeddings]
-        self.rotation = queries.gather(torch.cat(halves, -1).float().expand(*self._batch, -1))
+        queries, keys = call.queries, call.keys
         if call.continues:  # Each row is one sequence then, whose last keys are its queries.
             lengths = queries.offsets.diff()
             row = torch.repeat_interleave(lengths, output_size=len(self.ends))
@@ -129,7 +96,7 @@ class _ModelTokens(Tokens):
             return kv
         if call.continues and call.cache.layers[self._layer_idx].values.shape[-1]:
             refuse("a cache that was not filled by a patched model, such as that of prefix tuning")
-        rows = call.queries.scatter(kv, self._batch)[:, None]
+        rows = call.queries.scatter(kv, self.batch)[:, None]
         cached, _ = call.cache.update(rows, rows[..., :0], self._layer_idx)
         return call.keys.gather(cached[:, 0]) if call.continues else kv
 
@@ -137,5 +104,5 @@ class _ModelTokens(Tokens):
         call = self._call
         if call.cache is None:
             return keys
-        cached = call.cache.update_indexer(call.queries.scatter(keys, self._batch), self._layer_idx)
+        cached = call.cache.update_indexer(call.queries.scatter(keys, self.batch), self._layer_idx)
         return call.keys.gather(cached) if call.continues else keys

@@ -34,6 +34,8 @@ class PatchedAttention:
     A subclass checks the module in `__init__`, which changes nothing, and computes in `attend`.
     """
 
+    config: Any
+
     def __init__(self, module: Any, path: str) -> None:
         self.module, self.path = module, path
         self.loss_coeff, self.indexer_mode = 0.0, "sparse"
@@ -45,6 +47,11 @@ class PatchedAttention:
     @property
     def has_indexer(self) -> bool:
         raise NotImplementedError
+
+    @property
+    def window(self) -> int | None:
+        """The tokens in its sliding window, if it has one."""
+        return None
 
     def attend(self, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
         """The output for the real tokens, [T, hidden_size]; the weighted loss; the selection."""
@@ -86,7 +93,8 @@ class PatchedAttention:
         if cache is not None and cache.is_compileable:
             refuse("static caches")
         cached = 0 if cache is None else cache.get_seq_length(module.layer_idx)
-        mask = checked_mask(attention_mask, module, length, cached + length, is_causal, None)
+        near = cached if self.window is None else min(cached, self.window - 1)
+        mask = checked_mask(attention_mask, module, length, near + length, is_causal, self.window)
         if not mask.causal:
             refuse("bidirectional attention in a patched model")
         layout = mask.once(find_layout, rows, device, position_ids, cu_seq_lens_q, cu_seq_lens_k)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from foveal.integrations.hf.attention import NAME, register
+from foveal.integrations.hf.csa import HybridAttention
 from foveal.integrations.hf.indexer_loss import ForwardWithLoss
 from foveal.integrations.hf.mla import LatentAttention, SharingLatentAttention
 from foveal.integrations.hf.patched import PatchedAttention
@@ -16,6 +17,7 @@ from foveal.layers._checks import check_amount, check_choice
 _PATCHES: dict[str, type[PatchedAttention]] = {
     "deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention": LatentAttention,
     "deepseek_v32.modeling_deepseek_v32.DeepseekV32Attention": LatentAttention,
+    "deepseek_v4.modeling_deepseek_v4.DeepseekV4Attention": HybridAttention,
     "glm_moe_dsa.modeling_glm_moe_dsa.GlmMoeDsaAttention": SharingLatentAttention,
 }
 

@@ -20,13 +20,23 @@ def linear_weight(module: Any, path: str) -> Tensor:
     return module(torch.eye(base.in_features, dtype=base.weight.dtype, device=device)).T.contiguous()
 
 
-def check_linear(module: Any, path: str) -> Any:
+def grouped_weight(module: Any, path: str) -> Tensor:
+    """That of DeepSeek-V4's grouped projection, on which the adapters of PEFT have the wrong shape."""
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4GroupedLinear
+
+    base = check_linear(module, path, DeepseekV4GroupedLinear)
+    if base is not _in_use(module):
+        raise ValueError(
+            f"{path} has an adapter, which does not fit its groups; leave it out of target_modules"
+        )
+    return base.weight
+
+
+def check_linear(module: Any, path: str, kind: type[nn.Linear] = nn.Linear) -> Any:
     """Returns the `Linear` under a module's adapters, provided that they amount to one matrix."""
 
     def refuse(fault: str) -> NoReturn:
-        raise ValueError(
-            f"{path} {fault}; absorbed attention needs it to be a plain matrix, or a sum of such"
-        )
+        raise ValueError(f"{path} {fault}; the attention needs it to be a plain matrix, or a sum of such")
 
     module = _in_use(module)
     if module._forward_hooks or module._forward_pre_hooks:
@@ -42,11 +52,11 @@ def check_linear(module: Any, path: str) -> Any:
                 refuse(f"has the adapter {name!r}, which is a {type(module.lora_variant[name]).__name__}")
             if module.lora_B[name].bias is not None:
                 refuse(f"has the adapter {name!r} with lora_bias")
-        return check_linear(module.base_layer, path)
+        return check_linear(module.base_layer, path, kind)
     weight = getattr(module, "weight", None)
     if isinstance(weight, Tensor) and (not weight.is_floating_point() or weight.element_size() == 1):
         refuse(f"is quantised, to {weight.dtype}")
-    if type(module).forward is not nn.Linear.forward:
+    if type(module).forward is not kind.forward:
         refuse(f"is a {_kind(module)}")
     if "forward" in vars(module) and "_hf_hook" not in vars(module):
         refuse("has a forward of its own")

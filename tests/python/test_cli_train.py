@@ -62,6 +62,15 @@ def test_latent_attention_learns(text_file, tmp_path, capsys, attention):
         assert outcome["selection"]["share_of_keys"] + 0.1 < outcome["selection"]["share_of_mass"] <= 1
 
 
+def test_compressed_attention_learns(text_file, tmp_path):
+    curve = tmp_path / "curve.json"
+    options = ["--attention=csa", "--layers=3", "--topk=2", "--steps=20", f"--curve={curve}"]
+    assert main(["train", str(text_file), *OPTIONS, *options]) == 0
+    outcome = json.loads(curve.read_text())
+    assert outcome["held_out_loss"] < 0.7 * math.log(256)
+    assert outcome["selection"]["share_of_keys"] < outcome["selection"]["share_of_mass"] <= 1
+
+
 def test_two_processes_of_torchrun_train_as_one_does_on_both_their_batches(text_file, tmp_path):
     one, two = tmp_path / "one.json", tmp_path / "two.json"
     options = ["train", str(text_file), *OPTIONS, "--steps=8", "--topk=8"]
@@ -82,7 +91,7 @@ def test_two_processes_of_torchrun_train_as_one_does_on_both_their_batches(text_
         assert actual[name] == pytest.approx(expected[name], abs=0.05 if torch.cuda.is_available() else 0.002)
 
 
-@pytest.mark.parametrize("attention", ["mha", "mla", "dsa"])
+@pytest.mark.parametrize("attention", ["mha", "mla", "dsa", "csa"])
 def test_packed_pieces_do_not_see_one_another(attention):
     model = loop.new_model(replace(SETTINGS, attention=attention), CPU)
     pieces = [b"\0first piece", b"ab", b"and the last one\0"]

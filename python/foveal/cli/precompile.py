@@ -112,9 +112,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--target-heads",
         nargs="+",
         type=head_shape,
-        default=[(128, 576)],
+        default=[(128, 576), (64, 512)],
         metavar="HxD",
-        help="the same of the attention that its loss imitates (default: 128x576)",
+        help="the same of the attention that its loss imitates (default: 128x576 64x512)",
     )
     parser.add_argument(
         "--expanded-dims",

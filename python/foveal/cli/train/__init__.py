@@ -28,7 +28,7 @@ SIZES = {
     "context": "longer documents are cut into pieces of this many bytes",
     "layers": "transformer blocks",
     "width": f"the model's width, shared by {HEADS} heads",
-    "topk": "keys that each query keeps under dsa",
+    "topk": "keys that each query keeps under dsa, or compressed entries under csa",
 }
 DIVISIONS = {"context": "the tokens of each micro-batch", "tensor": "the attention's heads"}
 
@@ -83,8 +83,9 @@ def encoding(name: str) -> str:
 
 def describe_attention(settings: Settings) -> str:
     text = ATTENTIONS[settings.attention]
-    if settings.attention == "dsa":
-        text += f" on {count(settings.topk, 'key')}, after {count(settings.dense_steps, 'dense step')}"
+    if settings.has_indexer:
+        kept = count(settings.topk, "key" if settings.attention == "dsa" else "block")
+        text += f" on {kept}, after {count(settings.dense_steps, 'dense step')}"
     return text if settings.attention == "mha" else f"{text}; delayed weight gradients"
 
 

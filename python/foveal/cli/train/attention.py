@@ -3,6 +3,8 @@
 Its second result is a loss of its own.
 """
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,11 +14,15 @@ import foveal
 from foveal.cli.train.batches import Batch
 from foveal.cli.train.settings import HEADS, Settings
 from foveal.cli.train.team import Team
+from foveal.layers.csa_config import HEAVY, SPARSE, WINDOW
 
 ROPE_BASE = 10_000
 LATENT_ROPE_WIDTH = 16
 INDEX_WIDTH = 32
 INDEXER_LOSS_COEFF = 0.1
+HYBRID_WINDOW = 32
+HYBRID_RATES = {SPARSE: 4, HEAVY: HYBRID_WINDOW}
+HYBRID_LAYERS = (SPARSE, HEAVY, WINDOW)
 
 
 def foveal_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -60,30 +66,76 @@ class MultiHeadAttention(nn.Module):
         return self.output(self.attend(_rotate(q, turns), _rotate(k, turns), v, batch).flatten(1)), 0.0
 
 
-class LatentAttention(nn.Module):
-    """foveal's layer, with an indexer under `--attention dsa`."""
+class LayerAttention(nn.Module):
+    """One of foveal's layers."""
+
+    layer: Any
+
+    def forward(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.layer(hidden, batch.cu_seqlens)
+
+    def share_of_keys(self, positions: torch.Tensor) -> torch.Tensor:
+        """Of the keys that the queries at these positions could see, how many the indexer leaves them."""
+        return self.layer.config.index_topk / (positions + 1)
+
+
+class LatentAttention(LayerAttention):
+    """It has an indexer under `--attention dsa`."""
 
     def __init__(self, settings: Settings, team: Team) -> None:
         super().__init__()
         config = foveal.MLAConfig(
-            hidden_size=settings.width,
-            num_attention_heads=HEADS,
-            q_lora_rank=settings.width // 2,
             kv_lora_rank=settings.width // 2,
             qk_nope_head_dim=settings.width // HEADS,
-            qk_rope_head_dim=LATENT_ROPE_WIDTH,
             v_head_dim=settings.width // HEADS,
-            initializer_range=(3 * settings.width) ** -0.5,
             index_topk=min(settings.topk, settings.context) if settings.attention == "dsa" else None,
-            index_n_heads=HEADS,
-            index_head_dim=INDEX_WIDTH,
-            indexer_loss_coeff=INDEXER_LOSS_COEFF,
-            delay_wgrad_compute=True,
+            **_shared_fields(settings),
         )
         self.layer = foveal.AbsorbedMLA(config, cp_group=team.cp_group, tp_group=team.tp_group)
 
-    def forward(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.layer(hidden, batch.cu_seqlens)
+
+class HybridAttention(LayerAttention):
+    """The three kinds of layer take turns."""
+
+    def __init__(self, settings: Settings, depth: int) -> None:
+        super().__init__()
+        config = foveal.CSAConfig(
+            head_dim=settings.width // 2,
+            o_groups=2,
+            o_lora_rank=settings.width // 2,
+            sliding_window=HYBRID_WINDOW,
+            layer_type=HYBRID_LAYERS[depth % len(HYBRID_LAYERS)],
+            compress_rates=HYBRID_RATES,
+            index_topk=min(settings.topk, settings.context),
+            **_shared_fields(settings),
+        )
+        self.layer = foveal.CompressedSparseAttention(config)
+
+    def share_of_keys(self, positions: torch.Tensor) -> torch.Tensor:
+        config, near = self.layer.config, (positions + 1).clamp_max(HYBRID_WINDOW)
+        return (near + config.index_topk) / (near + (positions + 1) // config.compress_ratio)
+
+
+def new_attention(settings: Settings, team: Team, depth: int) -> nn.Module:
+    if settings.attention == "mha":
+        return MultiHeadAttention(settings)
+    return (
+        HybridAttention(settings, depth) if settings.attention == "csa" else LatentAttention(settings, team)
+    )
+
+
+def _shared_fields(settings: Settings) -> dict[str, Any]:
+    return {
+        "hidden_size": settings.width,
+        "num_attention_heads": HEADS,
+        "q_lora_rank": settings.width // 2,
+        "qk_rope_head_dim": LATENT_ROPE_WIDTH,
+        "initializer_range": (3 * settings.width) ** -0.5,
+        "index_n_heads": HEADS,
+        "index_head_dim": INDEX_WIDTH,
+        "indexer_loss_coeff": INDEXER_LOSS_COEFF,
+        "delay_wgrad_compute": True,
+    }
 
 
 def _rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:

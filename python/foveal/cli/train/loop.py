@@ -109,7 +109,7 @@ def assess(
     device: torch.device,
 ) -> Outcome:
     model.set_indexer_mode("frozen")
-    selection = measure_selection(model, held_out, settings, device) if settings.attention == "dsa" else None
+    selection = measure_selection(model, held_out, settings, device) if settings.has_indexer else None
     return Outcome(losses, evaluate(model, held_out, settings, device), rate, selection)
 
 
@@ -160,15 +160,15 @@ def measure_selection(
     masses: list[torch.Tensor] = []
     shares: list[torch.Tensor] = []
     with contextlib.ExitStack() as hooks:
-        for layer in model.latent_layers():
+        for attention in model.indexed():
             hooks.enter_context(
-                layer.register_forward_pre_hook(
+                attention.layer.register_forward_pre_hook(
                     lambda layer, inputs: masses.append(layer.captured_mass(*inputs))
                 )
             )
         for batch in pack(pieces, settings.batch_tokens, device):
             model(batch)
-            shares += [settings.topk / (batch.positions + 1)] * settings.layers
+            shares += [attention.share_of_keys(batch.positions) for attention in model.indexed()]
     share, mass = torch.cat(shares), torch.cat(masses)
     chooses = share < 1
     return Selection(share[chooses].mean().item(), mass[chooses].mean().item()) if chooses.any() else None

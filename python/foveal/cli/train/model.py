@@ -1,12 +1,10 @@
 """A small transformer over bytes."""
 
-from functools import partial
-
 import torch
 from torch import nn
 
 import foveal
-from foveal.cli.train.attention import LatentAttention, MultiHeadAttention
+from foveal.cli.train.attention import LayerAttention, new_attention
 from foveal.cli.train.batches import Batch
 from foveal.cli.train.settings import Settings
 from foveal.cli.train.team import ONE_PROCESS, Team
@@ -37,8 +35,9 @@ class ByteModel(nn.Module):
         super().__init__()
         width = settings.width
         self.embedding = nn.Embedding(VOCABULARY, width)
-        attention = MultiHeadAttention if settings.attention == "mha" else partial(LatentAttention, team=team)
-        self.blocks = nn.ModuleList(Block(width, attention(settings)) for _ in range(settings.layers))
+        self.blocks = nn.ModuleList(
+            Block(width, new_attention(settings, team, depth)) for depth in range(settings.layers)
+        )
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, VOCABULARY, bias=False))
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
@@ -54,6 +53,10 @@ class ByteModel(nn.Module):
     def latent_layers(self) -> list[foveal.AbsorbedMLA]:
         return [module for module in self.modules() if isinstance(module, foveal.AbsorbedMLA)]
 
+    def indexed(self) -> list[LayerAttention]:
+        """The attentions that have an indexer."""
+        return [each for each in self.modules() if isinstance(each, LayerAttention) and each.layer.indexer]
+
     def set_indexer_mode(self, mode: str) -> None:
-        for layer in self.latent_layers():
-            layer.indexer_mode = mode
+        for attention in self.indexed():
+            attention.layer.indexer_mode = mode

@@ -9,6 +9,7 @@ ATTENTIONS = {
     "mha": "multi-head attention",
     "mla": "latent attention",
     "dsa": "DeepSeek Sparse Attention",
+    "csa": "DeepSeek-V4's compressed attention",
 }
 
 
@@ -34,12 +35,16 @@ class Settings:
             )
         if self.kernels == "sdpa" and self.attention != "mha":
             raise UserError(f"--kernels sdpa needs --attention mha; the attention is {self.attention}")
-        if self.attention == "mha" and self.context_parallel * self.tensor_parallel > 1:
+        if self.attention not in ("mla", "dsa") and self.context_parallel * self.tensor_parallel > 1:
             raise UserError("--context-parallel and --tensor-parallel need --attention mla or dsa")
         if HEADS % self.tensor_parallel:
             raise UserError(f"--tensor-parallel must divide the {HEADS} heads, got {self.tensor_parallel}")
         if not 0 <= self.seed < 2**63:
             raise UserError(f"--seed must be from 0 to 2^63 - 1, got {self.seed}")
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.attention in ("dsa", "csa")
 
     @property
     def dense_steps(self) -> int:

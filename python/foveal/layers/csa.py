@@ -100,8 +100,8 @@ class CompressedSparseAttention(CSAChain, Layer):
         self.softmax_scale = head**-0.5
 
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        linear = partial(Linear, std=config.initializer_range, **factory)
-        norm = partial(nn.RMSNorm, eps=config.rms_norm_eps, **factory)
+        linear = partial(Linear, std=config.initializer_range, device=device, dtype=dtype)
+        norm = partial(nn.RMSNorm, eps=config.rms_norm_eps, device=device, dtype=dtype)
         self.linear_q_down_proj = linear(width, config.q_lora_rank)
         self.q_layernorm = norm(config.q_lora_rank)
         self.linear_q_up_proj = linear(config.q_lora_rank, channels)

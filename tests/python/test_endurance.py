@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import foveal
+import csa_cases
 from examples import EXAMPLES
 from flash_cases import dense, offsets, packed
 from harness import assert_identical, int32, scratch_bytes
@@ -136,6 +137,7 @@ def footprint(device):
 def test_changing_shapes_leave_nothing_behind(device, pytestconfig):
     draw = Draw(device, 0)
     layers = [make_layer(device, delay_wgrad_compute=True, **KINDS[kind]) for kind in KINDS]
+    layers += [csa_cases.make_layer(device, **kind) for kind in csa_cases.KINDS.values()]
 
     def train(layer, cu_seqlens, tokens):
         layer.zero_grad()

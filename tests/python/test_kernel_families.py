@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 
+import csa_cases
 from flash_cases import dense, packed
 from harness import BF16
 from latent_cases import loss, mla, topk
@@ -51,14 +52,15 @@ def test_selection(keys, count):
     assert torch.equal(case.map(torch.Tensor.cuda).forward().cpu(), case.forward())
 
 
-@pytest.mark.parametrize("kind", ["mixed", "warmup"])
+@pytest.mark.parametrize("kind", ["mixed", "warmup", "csa"])
 def test_layer(kind):
+    make = csa_cases.make_layer if kind == "csa" else partial(make_layer, **KINDS[kind])
     torch.manual_seed(0)
     hidden, dout, options = padded_batch("cpu", BF16)
 
     def run(device):
         # With every key selected, rounding cannot make the two devices choose differently.
-        layer = make_layer(device, BF16, index_topk=40, **KINDS[kind])
+        layer = make(device, BF16, index_topk=40)
         moved = {name: tensor.to(device) for name, tensor in options.items()}
         return on_cpu(full_step(layer, hidden.to(device), dout.to(device), **moved))
 

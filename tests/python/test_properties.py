@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+import csa_cases
 import formulas
+import layer_cases
 from allocations import guard_bands
-from harness import NAN, assert_zero, int32
-from layer_cases import KINDS, assert_near, exact_step, full_step, make_layer, normal
+from harness import BF16, NAN, assert_zero, int32
+from layer_cases import assert_near, full_step, normal
 from random_cases import OPERATIONS, Draw
 
 
@@ -19,12 +21,23 @@ def test_operation(device, operation, draw_seed):
     case.check(actual)
 
 
-def test_layer(device, draw_seed):
+def draw_mla(draw, **settings):
+    kinds = [*layer_cases.KINDS.values(), {"mode": "frozen"}, {"expanded_tokens": draw.length(200)}]
+    settings |= draw.flags("rope_interleave") | {"index_topk": draw.length(140) + 2} | draw.choice(kinds)
+    return layer_cases.make_layer(draw.device, **settings), layer_cases.exact_step
+
+
+def draw_csa(draw, **settings):
+    settings |= draw.choice([*csa_cases.KINDS.values(), {"mode": "frozen"}])
+    settings |= {"index_topk": draw.length(70) + 2, "sliding_window": draw.length(140) + 1}
+    return csa_cases.make_layer(draw.device, **settings), csa_cases.exact_step
+
+
+@pytest.mark.parametrize("make", [draw_mla, draw_csa], ids=["mla", "csa"])
+def test_layer(device, make, draw_seed):
     draw = Draw(device, draw_seed)
-    settings = draw.choice([*KINDS.values(), {"mode": "frozen"}, {"expanded_tokens": draw.length(200)}])
-    settings = settings | draw.flags("delay_wgrad_compute", "deterministic", "rope_interleave")
-    settings.setdefault("index_topk", draw.length(140) + 2)
-    layer = make_layer(device, indexer_loss_reduction=draw.choice(["mean", "sum"]), **settings)
+    settings = draw.flags("delay_wgrad_compute", "deterministic")
+    layer, exact_step = make(draw, indexer_loss_reduction=draw.choice(["mean", "sum"]), **settings)
 
     offsets, tokens, used = draw.packing(*draw.choice([(1, 270), (2, 140), (5, 70)]))
     options = {"cu_seqlens": int32(offsets, device), "seqused": int32(used, device) if used else None}
@@ -43,7 +56,12 @@ def test_layer(device, draw_seed):
         assert_zero(**actual)
         return
     options["indices"] = None if layer.indexer_mode == "warmup" else indices
-    assert_near(actual, exact_step(layer, hidden, dout, **options), hidden.dtype)
+    exact = exact_step(layer, hidden, dout, **options)
+    assert actual.keys() == exact.keys()
+    # Among so many products, even float32 rounds some to the other side of the indexer's ReLU.
+    for name in exact:
+        dtype = BF16 if name.startswith("indexer") else hidden.dtype
+        assert_near({name: actual[name]}, {name: exact[name]}, dtype)
 
 
 @pytest.mark.parametrize("offset", [-1, 6])

@@ -212,8 +212,7 @@ void AbsorbedMla::backward(const Context& context, const Saved& saved, const Ten
   }
   if (saved.indexer) saved.indexer->loss_backward(context, trunk.attention(saved), loss_scale, deferred);
 
-  weight_grads().push(std::move(deferred));
-  if (!options_.delay_weight_grads) backward_dw(context);
+  finish_backward(context, std::move(deferred), options_.delay_weight_grads);
 }
 
 }  // namespace foveal

@@ -251,8 +251,7 @@ void CompressedSparseAttention::backward(const Context& context, const Saved& sa
                                  {.deterministic = options_.deterministic}, loss_scale, deferred);
   }
 
-  weight_grads().push(std::move(deferred));
-  if (!options_.delay_weight_grads) backward_dw(context);
+  finish_backward(context, std::move(deferred), options_.delay_weight_grads);
 }
 
 }  // namespace foveal

@@ -68,6 +68,48 @@ TEST(AbsorbedMla, DelayChangesWhenGradientsArriveButNotTheirBits) {
   EXPECT_EQ(delayed_model.with_gradients().size(), delayed_model.values.size());
 }
 
+TEST(AbsorbedMla, AFlushResumesAfterRunningOutOfMemory) {
+  Random random;
+  const Microbatch data(random, DType::kBFloat16);
+  const auto gradients = [&](int allowed) {
+    const Model model(DType::kBFloat16);
+    AbsorbedMla layer(model.weights, options(true));
+    data.run(layer);
+    const bool failed =
+        runs_out_of_memory(allowed, [&](const Context& context) { layer.backward_dw(context); });
+    EXPECT_EQ(layer.weight_grads().waiting(), failed);
+    layer.backward_dw(dirty_context());
+    return std::pair(model.grad_values(), failed);
+  };
+  const Named expected = gradients(1000).first;
+  int failures = 0;
+  for (auto result = gradients(0); result.second; result = gradients(++failures))
+    EXPECT_EQ(result.first, expected) << failures;
+  EXPECT_GE(failures, 7);
+}
+
+TEST(AbsorbedMla, AStepThatRunsOutOfMemoryQueuesNothingAndSparesWhatWaits) {
+  Random random;
+  const Microbatch data(random);
+  for (const bool delay : {false, true}) {
+    const Model model;
+    MlaOptions mixed = options(delay);
+    mixed.dsa.expanded_tokens = 5;
+    AbsorbedMla layer(model.weights, mixed);
+    data.run(layer);
+    const Values dhidden = values_of(data.dhidden);
+    const auto step = [&](const Context& context) {
+      layer.backward(context, *layer.forward(context, data.batch()).saved, data.dout, data.dhidden);
+    };
+    int failures = 0;
+    for (; runs_out_of_memory(failures, step); ++failures)
+      ASSERT_EQ(layer.weight_grads().waiting(), delay) << failures;
+    EXPECT_GE(failures, 40);
+    EXPECT_EQ(layer.weight_grads().waiting(), 2 * delay);
+    EXPECT_EQ(values_of(data.dhidden), dhidden);
+  }
+}
+
 TEST(AbsorbedMla, WarmupIsTheDenseLayerWhetherAbsorbedOrExpanded) {
   Random random;
   const Microbatch data(random);

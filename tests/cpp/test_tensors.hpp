@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <new>
 #include <random>
 #include <vector>
 
@@ -35,6 +36,26 @@ class DirtyAllocator : public Allocator {
 inline Context dirty_context(int threads = 3) {
   static DirtyAllocator allocator;
   return {.allocator = &allocator, .num_threads = threads};
+}
+
+/// Calls `function(context)`, and fails its allocation after so many. Returns whether it needed that one.
+template <class Function>
+bool runs_out_of_memory(int allowed, const Function& function) {
+  struct Rationed final : DirtyAllocator {
+    Tensor allocate(const Dims& shape, DType dtype, Device device) override {
+      if (left-- == 0) throw std::bad_alloc();
+      return DirtyAllocator::allocate(shape, dtype, device);
+    }
+    int left = 0;
+  } allocator;
+  allocator.left = allowed;
+  try {
+    function(Context{.allocator = &allocator, .num_threads = 3});
+  } catch (const std::bad_alloc&) {
+    return true;
+  }
+  EXPECT_GE(allocator.left, 0) << "the failure was swallowed";
+  return false;
 }
 
 inline Tensor dirty(const Dims& shape, DType dtype = DType::kFloat32) {
@@ -85,7 +106,7 @@ class Random {
     return tensor_of(values, shape, dtype);
   }
 
-  std::mt19937 engine_{1};  // NOLINT(cert-msc51-cpp): the same inputs on every run
+  std::mt19937 engine_{1};  // NOLINT(bugprone-random-generator-seed): the same inputs on every run
 };
 
 /// Within a few roundings, in `precision`, of the largest expected value. Infinities must match exactly.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "foveal/layers/linear.hpp"
 #include "foveal/tensor.hpp"
@@ -49,6 +50,15 @@ class Layer {
   void backward_dw(const Context& context) { queue_.flush_oldest(context); }
 
   WeightGradQueue& weight_grads() { return queue_; }
+
+ protected:
+  /// Queues a backward's products, or runs them. So a backward that throws has queued nothing, though it may
+  /// have added to some of the gradients.
+  void finish_backward(const Context& context, WeightGrads products, bool delay) {
+    WeightGradQueue immediate;
+    (delay ? queue_ : immediate).push(std::move(products));
+    immediate.flush_oldest(context);
+  }
 
  private:
   IndexerMode mode_ = IndexerMode::kSparse;

@@ -17,6 +17,7 @@ from hf_cases import (
     assert_as_eager,
     compare,
     gradients,
+    least_tolerance,
     make_batch,
     packed_and_apart,
 )
@@ -103,7 +104,8 @@ def test_generate(device):
     # Eager attention reads the same text, since rounding may break a tie between two tokens.
     rows = [row[LENGTH - count : -1] for row, count in zip(result.sequences, real.sum(1), strict=True)]
     logits = [torch.stack([model(row[None]).logits[0, -12:] for row in rows]) for model in eager]
-    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), device)
+    floor = least_tolerance(ours, usual_dtype(device))
+    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), floor)
 
 
 def test_beam_search_reorders_the_cache():
@@ -174,7 +176,8 @@ def test_a_checkpoint_is_unchanged_and_loads_in_16_bits(device, dtype, tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).to(device)
     forward = torch.autocast(device, dtype)(padded(*make_batch("none", device)))
     models = foveal.hf.patch(copy.deepcopy(loaded)), exact, loaded
-    assert_as_eager(*({"logits": forward(model).float()} for model in models), device)
+    floor = least_tolerance(ours, dtype)
+    assert_as_eager(*({"logits": forward(model).float()} for model in models), floor)
 
 
 def test_what_cannot_be_exact_is_refused():

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import foveal
 from foveal.cli.train import loop, team
 from foveal.cli.train.settings import Settings
-from foveal.layers import _tensor_parallel
+from foveal.layers import _core, _tensor_parallel
 from harness import FP32, assert_identical, int32, usual_dtype
 from layer_cases import (
     CONFIG,
@@ -39,6 +39,7 @@ from ranks import run_on_ranks
 SUMMED = replace(CONFIG, indexer_loss_reduction="sum", deterministic=False)
 WAYS = KINDS | {
     "frozen": {"mode": "frozen"},
+    "warmup": {"mode": "warmup", "absorb": False},
     "absorbed warmup": {"mode": "warmup", "absorb": True},
     "no loss": {"indexer_loss_coeff": 0.0},
 }
@@ -176,6 +177,14 @@ def a_mean_is_over_own_tokens(cp, tp, device):
     torch.testing.assert_close(layer(hidden)[1], total / len(hidden))
 
 
+def only_long_stripes_expand(device):
+    layer = divided(make_layer(device, index_topk=None), 2, 1)
+    for length, expands in ((3070, False), (3072, True)):
+        with mock.patch.object(_core, "_expanded", wraps=_core._expanded) as flash:
+            layer(normal(length // 2, device=device), int32([0, 9], device))
+        assert flash.call_count == 2 * expands
+
+
 def under_checkpointing_and_autocast(cp, tp, device):
     for way, reentrant in (("sparse", False), ("warmup", False), ("warmup", True)):
         whole = make_layer(device, config=SUMMED, **WAYS[way])
@@ -187,7 +196,7 @@ def under_checkpointing_and_autocast(cp, tp, device):
     layer = divided(whole, cp, tp)
     call = partial(checkpoint, layer, use_reentrant=False, context_fn=selective)
     compare(whole, layer, *rows(2, 19, device), call=call)
-    whole = make_layer(device, FP32, "warmup", SUMMED)
+    whole = make_layer(device, FP32, "warmup", SUMMED, absorb=False)
     with torch.autocast(device, torch.bfloat16):
         compare(whole, divided(whole, cp, tp), *normal(2, 37, device=device, dtype=FP32), {})
 
@@ -396,6 +405,7 @@ TWO_RANKS = (
     | cases(CALLS + OF_SHARDS, 1, 2)
     | cases([under_data_parallelism], 2, "ddp", True)
     | cases([tokens_are_dealt_evenly, a_group_without_the_cpu_serves, mistakes_are_named_on_every_rank])
+    | cases([only_long_stripes_expand])
     | cases([compiles_whole], 2, 1, "expanded")
     | cases([compiles_whole], 1, 2, "sparse")
 )

@@ -16,6 +16,7 @@ from foveal.layers.linear import project
 from foveal.layers.weight_grads import Ticket
 
 _WIDEST_EXPANDED_HEAD = 256
+_SHORTEST_EXPANDED_STRIPE = 1536  # With fewer queries a row, expanding every rank's keys does not pay.
 _SPARSE_OVERHEAD = 1.2  # the time of a multiply-add in the sparse kernels over that in the dense ones
 
 
@@ -116,32 +117,34 @@ class MLAChain(Chain):
         from_indexer: bool = False,
     ) -> tuple[Tensor, Tensor]:
         deterministic = self.config.deterministic
-        if keys.indices is None and self._expands():
+        if keys.indices is None and self._expands(tokens):
             return tokens.expanded_attention(scores, v_up, deterministic)
         # A caller's selection may repeat a key, which a mask cannot say.
         maskable = from_indexer and tokens.ranks.size == 1
-        if maskable and keys.indices is not None and (limit := self._expanded_tokens(v_up.is_cuda)):
+        if maskable and keys.indices is not None and (limit := self._expanded_tokens(tokens)):
             return _core.mixed_attention(
                 scores, v_up, keys.indices, tokens.early(limit), deterministic=deterministic
             )
         return _core.absorbed_attention(scores, v_up, keys, deterministic=deterministic)
 
-    def _expanded_tokens(self, on_gpu: bool) -> int:
+    def _expanded_tokens(self, tokens: Tokens) -> int:
         """By default, the position up to which all keys in expanded form cost less than the selected ones."""
         config = self.config
         if config.expanded_tokens is not None:
             return config.expanded_tokens
-        if not (on_gpu and config.index_topk and self._expands()):
+        if not (tokens.hidden.is_cuda and config.index_topk and self._expands(tokens)):
             return 0
         absorbed = 2 * config.kv_lora_rank + config.qk_rope_head_dim
         expanded = config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim
         return int(_SPARSE_OVERHEAD * config.index_topk * absorbed / expanded) // 1024 * 1024
 
-    def _expands(self) -> bool:
+    def _expands(self, tokens: Tokens) -> bool:
         """By default, wherever flash attention takes the heads and they are narrower than the latent rows."""
         config = self.config
         if config.absorb is not None:
             return not config.absorb
+        if tokens.ranks.size > 1 and tokens.length < _SHORTEST_EXPANDED_STRIPE * tokens.ranks.size:
+            return False
         widths = config.qk_nope_head_dim + config.qk_rope_head_dim, config.v_head_dim
         fits = all(width % 8 == 0 and width <= _WIDEST_EXPANDED_HEAD for width in widths)
         return fits and sum(widths) <= 2 * config.kv_lora_rank + config.qk_rope_head_dim

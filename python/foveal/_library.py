@@ -1,10 +1,20 @@
 """Loads the C++ library."""
 
 import importlib.util
+import os
 from pathlib import Path
 
 import torch
-import tvm_ffi
+
+# tvm_ffi asks PyTorch whether there is a GPU. The usual way to answer starts CUDA, after which no forked
+# child could use it.
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
+_was_set = _ASK_NVML in os.environ
+os.environ.setdefault(_ASK_NVML, "1")
+import tvm_ffi  # noqa: E402
+
+if not _was_set:
+    del os.environ[_ASK_NVML]
 
 
 class CompileError(RuntimeError):

@@ -9,7 +9,7 @@ import torch
 import foveal
 from allocations import runs_out_of_memory
 from examples import every_operation
-from harness import LAYOUTS, assert_identical
+from harness import LAYOUTS, assert_identical, spaced
 from layer_cases import KINDS, assert_same_gradients, full_step, gradients, make_layer, normal, step
 
 ROUTES = {"absorbed": {"expanded_tokens": 0}, "mixed": {"expanded_tokens": 4}, "expanded": KINDS["expanded"]}
@@ -34,8 +34,9 @@ def test_an_operation(device, make):
 
 
 def give_main_grads(layer):
+    """Their strides make each product take scratch."""
     for weight in layer.parameters():
-        weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+        weight.main_grad = spaced(torch.zeros_like(weight, dtype=torch.float32), -1)
 
 
 def sums(layer):

@@ -1,5 +1,6 @@
 """Runs cases in real processes that talk over Gloo on the loopback. With CUDA, they share one GPU."""
 
+import importlib
 import multiprocessing
 import os
 import tempfile
@@ -7,6 +8,7 @@ import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,22 +16,26 @@ from torch import distributed
 
 from foveal import _operator
 
-# Ranks are forked from a server that has paid for the imports once, and has never touched the GPU.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "foveal", "torch._dynamo", "torch.distributed.fsdp"])
+# Ranks on the CPU are forked from a server that has paid for the imports once. CUDA does not survive that.
+multiprocessing.set_forkserver_preload(
+    ["pytest", "foveal", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining"]
+)
 
 
 def run_on_ranks(cases, ranks, device, seconds=180):
     """Starts the ranks once, and calls each of `cases`, {name: function}, as `function(device)` in them all.
 
-    The functions are pickled, so they are those of a module, or partials of them. The first failure stops the
+    The functions are pickled, so they are those of a module, or partials of them. `cases` may also be the
+    name of a module that has them as `CASES`, which then only the ranks import. The first failure stops the
     run, since the ranks are then out of step, and ranks that hang are killed after `seconds`.
     """
     __tracebackhide__ = True
-    with tempfile.TemporaryDirectory() as directory:
+    context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
+    environment = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    with tempfile.TemporaryDirectory() as directory, mock.patch.dict(os.environ, environment):
         reports = [Path(directory, str(rank)) for rank in range(ranks)]
         processes = [
-            _CONTEXT.Process(target=_run_rank, args=(cases, rank, ranks, device, reports[rank]), daemon=True)
+            context.Process(target=_run_rank, args=(cases, rank, ranks, device, reports[rank]), daemon=True)
             for rank in range(ranks)
         ]
         for process, report in zip(processes, reports, strict=True):
@@ -60,6 +66,8 @@ def _run_rank(cases, rank, ranks, device, report):
     distributed.init_process_group(
         "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
     )
+    if isinstance(cases, str):
+        cases = importlib.import_module(cases).CASES
     for name, case in cases.items():
         report.write_text(f"did not finish {name!r}")
         torch.manual_seed(0)

@@ -1,116 +1,130 @@
 """The layer under DDP and FSDP2, in real processes."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed._composable import replicate
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.nn.utils import parametrize
 
 import foveal
-from harness import int32, usual_dtype
-from layer_cases import KINDS, assert_near, gradients, make_layer, normal
+from distributed_cases import (
+    FLUSHES,
+    Model,
+    by_name,
+    check_steps,
+    own_batch,
+    train,
+    whole_gradients,
+    without_gradient_sync,
+)
+from harness import BF16, FP32, assert_identical, usual_dtype
+from layer_cases import assert_near, gradients, make_layer, normal
 from ranks import run_on_ranks
 
-# The tokens of each rank, in each micro-batch of each step. In the second step, rank 0 has none at all.
-STEPS = [[(20, 0, 5, 0), (3, 19, 0, 7), (18, 0, 2, 0)], [(0, 21, 0, 4), (0, 0, 0, 0), (0, 6, 9, 0)]]
 
-
-class Model(nn.Module):
-    def __init__(self, device, delay, kind="sparse", shared=False, reentrant=None):
-        super().__init__()
-        options = {"delay_wgrad_compute": delay, "indexer_loss_reduction": "sum", **KINDS[kind]}
-        self.layers = nn.ModuleList(make_layer(device, **options) for _ in range(2))
-        if shared:
-            self.layers[1] = self.layers[0]
-        self.reentrant = reentrant
-
-    def forward(self, hidden, dout, cu_seqlens=None):
-        total = 0
-        for layer in self.layers:
-            if self.reentrant is not None:
-                layer = partial(checkpoint, layer, use_reentrant=self.reentrant)
-            out, loss = layer(hidden, cu_seqlens)
-            hidden, total = hidden + out, total + loss
-        return total + (hidden * dout).sum()
-
-
-def check_steps(device, model, reference, run):
-    """`run` takes this rank's micro-batches. The reference takes those of all ranks as one packed batch."""
-    rank, ranks = distributed.get_rank(), distributed.get_world_size()
-    torch.manual_seed(0)
-    for step in STEPS:
-        batches = [normal(2, tokens, device=device) for row in step for tokens in row[:ranks]]
-        offsets = int32([0, *(batch.shape[1] for batch in batches)], device).cumsum(0, dtype=torch.int32)
-        (reference(*torch.cat(batches, 1), offsets) / ranks).backward()
-        run([(hidden.clone().requires_grad_(), dout) for hidden, dout in batches[rank::ranks]])
-        grads = {n: g.full_tensor() if hasattr(g, "full_tensor") else g for n, g in gradients(model).items()}
-        assert_near(grads, gradients(reference), usual_dtype(device))
-        for each in (model, reference):
-            each.zero_grad()
-
-
-def ddp(device, flush=None, sync_all=False, wrapper=None, **options):
-    """`flush` says when the delayed gradients are computed; without it there is no delay."""
+def ddp(device, flush=None, sync_all=False, wrapper=None, composable=False, **options):
+    """Without `flush` there is no delay."""
     model = Model(device, flush is not None, **options)
-    wrapped = DistributedDataParallel(model, bucket_cap_mb=0.3, **(wrapper or {}))
-
-    def run(batches):
-        for batch in batches:
-            with nullcontext() if sync_all or batch is batches[-1] else wrapped.no_sync():
-                loss = wrapped(*batch)
-            if flush == "before the next backward":
-                foveal.flush_weight_grads(model)
-            loss.backward()
-            if flush == "at once":
-                foveal.flush_weight_grads(model)
-        if flush == "after an evaluation":
-            with torch.no_grad():
-                wrapped(*batches[0])
-        if flush == "one by one":
-            for layer in [*model.layers] * len(batches):
-                layer.backward_dw()
-        else:
-            foveal.flush_weight_grads(model)
-
+    wrapped = (replicate if composable else DistributedDataParallel)(
+        model, bucket_cap_mb=0.3, **(wrapper or {})
+    )
+    no_sync = partial(without_gradient_sync, model) if composable else wrapped.no_sync
+    run = partial(train, model, wrapped, nullcontext if sync_all else no_sync, flush)
     check_steps(device, model, Model(device, False, **options | {"reentrant": None}), run)
 
 
-def shard(device, model, parts, **options):
-    from torch.distributed.fsdp import fully_shard
+def ddp_with_computed_weights(device):
+    models = Model(device, True), Model(device, False)
+    for model in models:
+        parametrize.register_parametrization(model.layers[0].linear_proj, "weight", nn.Tanh())
+    wrapped = DistributedDataParallel(models[0])
+    check_steps(device, *models, partial(train, models[0], wrapped, wrapped.no_sync, "at the end"))
 
-    mesh = distributed.init_device_mesh(device, (distributed.get_world_size(),))
+
+def shard(device, model, parts, replicas=1, **options):
+    shape = (replicas, distributed.get_world_size() // replicas)
+    mesh = distributed.init_device_mesh(device, shape, mesh_dim_names=("replicas", "shards"))
     for module in (*parts, model):
-        fully_shard(module, mesh=mesh, **options)
+        fully_shard(module, mesh=mesh if replicas > 1 else mesh["shards"], **options)
     return model
 
 
-def fsdp(device, sync_all=False, by_layer=True, **options):
-    model = Model(device, False, **options)
-    shard(device, model, model.layers if by_layer else [])
-
-    def run(batches):
-        for batch in batches:
-            model.set_requires_gradient_sync(sync_all or batch is batches[-1])
-            model(*batch).backward()
-
+def fsdp(device, flush=None, sync_all=False, parts=("layers.0", "layers.1"), sharding=None, **options):
+    model = Model(device, flush is not None, **options)
+    shard(device, model, map(model.get_submodule, parts), **(sharding or {}))
+    run = partial(
+        train, model, model, nullcontext if sync_all else partial(without_gradient_sync, model), flush
+    )
     check_steps(device, model, Model(device, False, **options | {"reentrant": None}), run)
 
 
-def own_batch(device):
-    return normal(2, 5 * distributed.get_rank(), device=device)
+def hybrid_fsdp_that_all_reduces_last(device):
+    model = Model(device, True)
+    shard(device, model, model.layers, replicas=2)
+
+    @contextmanager
+    def no_all_reduce():
+        model.set_requires_all_reduce(False)
+        yield
+        model.set_requires_all_reduce(True)
+
+    check_steps(device, model, Model(device, False), partial(train, model, model, no_all_reduce, "at once"))
 
 
-def fsdp_refuses_the_delay(device):
-    for parts in (lambda model: [], lambda model: model.layers):
-        model = Model(device, True)
-        shard(device, model, parts(model))
-        with torch.no_grad():
-            assert model(*own_batch(device)).isfinite()
-        with pytest.raises(RuntimeError, match="cannot be used under FSDP"):
-            model(*own_batch(device))
+def fsdp_in_mixed_precision_gives_the_same_bits(device):
+    """Micro-batches are summed in float32, as they are without the delay."""
+    batches, results = normal(3, 2, 7 * distributed.get_rank(), device=device), []
+    for flush in (None, "at the end", "before the next backward"):
+        model = Model(device, flush is not None).to(FP32)
+        shard(device, model, model.layers, mp_policy=MixedPrecisionPolicy(BF16, reduce_dtype=FP32))
+        train(model, model, partial(without_gradient_sync, model), flush, list(batches))
+        results.append(whole_gradients(model))
+        assert results[-1].keys() == model.state_dict().keys()
+        assert_identical(results[-1], results[0])
+
+
+def fsdp_reduces_once_after_the_last_flush(device):
+    model = Model(device, True)
+    optimizer = torch.optim.SGD(shard(device, model, model.layers).parameters(), 1.0)
+    with mock.patch.object(
+        distributed, "reduce_scatter_tensor", wraps=distributed.reduce_scatter_tensor
+    ) as spy:
+        for _ in range(2):
+            model(*own_batch(device)).backward()
+        foveal.flush_weight_grads(model, 1)
+        assert (spy.call_count, gradients(model)) == (0, {})
+        with pytest.raises(RuntimeError, match="weight gradients are waiting"):
+            optimizer.step()
+        for done, layer in enumerate(model.layers, 1):
+            layer.backward_dw()
+            assert spy.call_count == done
+    optimizer.step()
+
+
+def fsdp_keeps_nothing_of_a_discarded_step(device):
+    model = Model(device, True)
+    shard(device, model, model.layers)(*own_batch(device)).backward()
+    foveal.discard_weight_grads(model)
+    model.zero_grad()
+    check_steps(device, model, Model(device, False), partial(train, model, model, nullcontext, "at once"))
+
+
+def fsdp_around_a_compiled_layer(device):
+    batch, results = normal(2, 7 + distributed.get_rank(), device=device), []
+    for delay in (False, True):
+        model = Model(device, delay, kind="expanded", shared=True)
+        if delay:
+            model.layers[0].compile(backend="aot_eager", fullgraph=True)
+        shard(device, model, [])(batch[0].clone().requires_grad_(), batch[1]).backward()
+        foveal.flush_weight_grads(model)
+        results.append(whole_gradients(model))
+    assert_near(*results, usual_dtype(device))
 
 
 def fsdp_refuses_a_part_that_is_never_called(device):
@@ -125,6 +139,31 @@ def ddp_refuses_options(device):
     for option in ("find_unused_parameters", "static_graph"):
         with pytest.raises(RuntimeError, match=option):
             DistributedDataParallel(Model(device, True), **{option: True})(*own_batch(device))
+        with pytest.raises(RuntimeError, match=option):
+            replicate(Model(device, True), **{option: True})(*own_batch(device))
+        DistributedDataParallel._active_ddp_module = None  # `replicate` leaves it behind after an error.
+
+
+def with_python_reducer(model):
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        return DistributedDataParallel(model)
+
+
+def with_a_delayed_all_reduce(model):
+    weights = list(model.named_parameters())
+    model.other = nn.Parameter(weights[0][1].clone())  # DDP wants one for its buckets.
+    ids = None if weights[0][1].is_cpu else [0]
+    return DistributedDataParallel(
+        model, ids, delay_all_reduce_named_params=weights, param_to_hook_all_reduce=weights[0][1]
+    )
+
+
+def ddp_refuses_its_other_reducers(device):
+    for wrap, name in ((with_python_reducer, "Python reducer"), (with_a_delayed_all_reduce, "named_params")):
+        with pytest.raises(RuntimeError, match=name):
+            wrap(Model(device, True))(*own_batch(device))
+    with pytest.raises(RuntimeError, match="Python reducer"):
+        torch.compile(with_python_reducer(Model(device, True)), backend="eager")(*own_batch(device))
 
 
 def ddp_refuses_a_compiled_delay(device):
@@ -135,12 +174,17 @@ def ddp_refuses_a_compiled_delay(device):
 
 
 def ddp_refuses_main_grad(device):
-    for delay in (False, True):
+    for wrap, delay in (
+        (DistributedDataParallel, False),
+        (DistributedDataParallel, True),
+        (with_python_reducer, False),
+        (with_a_delayed_all_reduce, False),
+    ):
         model = Model(device, delay)
         weight = model.layers[1].linear_proj.weight
         weight.main_grad = torch.zeros_like(weight)
         with pytest.raises(RuntimeError, match="main_grad cannot be used"):
-            DistributedDataParallel(model)(*own_batch(device))
+            wrap(model)(*own_batch(device))
 
 
 def ddp_refuses_a_weight_used_elsewhere(device):
@@ -160,39 +204,74 @@ def ddp_refuses_a_forward_before_the_flush(device):
     foveal.flush_weight_grads(wrapped)
 
 
-FLUSHES = ["at once", "at the end", "one by one", "before the next backward", "after an evaluation"]
-REFUSALS = [
-    fsdp_refuses_the_delay,
-    fsdp_refuses_a_part_that_is_never_called,
-    ddp_refuses_options,
-    ddp_refuses_a_compiled_delay,
-    ddp_refuses_main_grad,
-    ddp_refuses_a_weight_used_elsewhere,
-    ddp_refuses_a_forward_before_the_flush,
-]
-CASES = {
-    2: {
-        "ddp": ddp,
-        "ddp, finding unused": partial(ddp, wrapper={"find_unused_parameters": True}, kind="expanded"),
-        **{f"ddp, flushed {when}": partial(ddp, flush=when) for when in FLUSHES},
-        "ddp, delayed, warmup": partial(ddp, flush="at the end", kind="warmup"),
-        "ddp, delayed, always reducing": partial(ddp, flush="at once", sync_all=True),
-        "ddp, delayed, bucket views": partial(
-            ddp, flush="one by one", wrapper={"gradient_as_bucket_view": True}
-        ),
-        "ddp, delayed, a layer used twice": partial(ddp, flush="one by one", shared=True),
-        "ddp, delayed, checkpointed": partial(ddp, flush="before the next backward", reentrant=False),
-        "ddp, delayed, reentrant": partial(ddp, flush="before the next backward", reentrant=True),
-        "fsdp": fsdp,
-        "fsdp, always reducing": partial(fsdp, sync_all=True, kind="expanded"),
-        "fsdp, one group": partial(fsdp, by_layer=False, kind="warmup"),
-        "fsdp, checkpointed": partial(fsdp, reentrant=False),
-        **{case.__name__.replace("_", " "): case for case in REFUSALS},
-    },
-    4: {"ddp, flushed one by one": partial(ddp, flush="one by one")},
+PROJECTIONS = ("layers.0.linear_proj", "layers.1.indexer.linear_wk", "layers.1")
+DDP = {
+    "plain": ddp,
+    "finding unused": partial(ddp, wrapper={"find_unused_parameters": True}, kind="expanded"),
+    **{f"flushed {when}": partial(ddp, flush=when) for when in FLUSHES},
+    "delayed, warmup": partial(ddp, flush="as each rank likes", kind="warmup"),
+    "delayed, always reducing": partial(ddp, flush="at once", sync_all=True),
+    "delayed, bucket views": partial(ddp, flush="one by one", wrapper={"gradient_as_bucket_view": True}),
+    "delayed, a layer used twice": partial(ddp, flush="one by one", shared=True),
+    "delayed, checkpointed": partial(ddp, flush="before the next backward", reentrant=False),
+    "delayed, reentrant": partial(ddp, flush="before the next backward", reentrant=True),
+    **{f"replicate, flushed {when}": partial(ddp, flush=when, composable=True) for when in FLUSHES[2:]},
+    **by_name(
+        ddp_with_computed_weights,
+        ddp_refuses_options,
+        ddp_refuses_its_other_reducers,
+        ddp_refuses_a_compiled_delay,
+        ddp_refuses_main_grad,
+        ddp_refuses_a_weight_used_elsewhere,
+        ddp_refuses_a_forward_before_the_flush,
+    ),
+}
+FSDP = {
+    "plain": fsdp,
+    "always reducing": partial(fsdp, sync_all=True, kind="expanded"),
+    "one group": partial(fsdp, parts=(), kind="warmup"),
+    "checkpointed": partial(fsdp, reentrant=False),
+    **{f"flushed {when}": partial(fsdp, flush=when) for when in FLUSHES},
+    "delayed, warmup": partial(fsdp, flush="as each rank likes", kind="warmup"),
+    "delayed, always reducing": partial(fsdp, flush="before the next backward", sync_all=True),
+    "delayed, one group": partial(fsdp, flush="one by one", parts=()),
+    "delayed, groups of one projection": partial(fsdp, flush="at the end", parts=PROJECTIONS),
+    "delayed, a layer used twice": partial(fsdp, flush="one by one", parts=["layers.0"], shared=True),
+    "delayed, checkpointed": partial(fsdp, flush="before the next backward", reentrant=False),
+    "delayed, reentrant": partial(fsdp, flush="at once", reentrant=True),
+    **by_name(
+        fsdp_in_mixed_precision_gives_the_same_bits,
+        fsdp_reduces_once_after_the_last_flush,
+        fsdp_keeps_nothing_of_a_discarded_step,
+        fsdp_around_a_compiled_layer,
+        fsdp_refuses_a_part_that_is_never_called,
+    ),
 }
 
 
-@pytest.mark.parametrize("ranks", CASES)
-def test_every_case_on_every_rank(ranks):
-    run_on_ranks(CASES[ranks], ranks, "cpu")
+def test_ddp(device):
+    run_on_ranks(DDP, 2, device)
+
+
+def test_fsdp(device):
+    run_on_ranks(FSDP, 2, device)
+
+
+def test_fsdp_with_gradients_on_the_host(gpu):
+    offloaded = partial(fsdp, flush="at the end", sharding={"offload_policy": CPUOffloadPolicy()})
+    run_on_ranks({"offloaded": offloaded}, 2, gpu)
+
+
+def test_four_ranks():
+    cases = {wrapper.__name__: partial(wrapper, flush="as each rank likes") for wrapper in (ddp, fsdp)}
+    run_on_ranks(cases | by_name(hybrid_fsdp_that_all_reduces_last), 4, "cpu")
+
+
+def test_an_unknown_reducer_is_refused():
+    class Reducing(nn.Sequential):
+        no_sync = nullcontext
+
+    hidden = normal(5, device="cpu")
+    assert Reducing(make_layer("cpu"))(hidden)[0].isfinite().all()
+    with pytest.raises(RuntimeError, match=r"cannot be used inside .*Reducing"):
+        Reducing(make_layer("cpu", delay_wgrad_compute=True))(hidden)

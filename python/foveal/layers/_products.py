@@ -1,5 +1,7 @@
 """The three matrix products of a projection, outside autograd. x is [T, in], and y is [T, out]."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,8 @@ def add_weight_gradient(main_grad: Tensor, x: Tensor, dy: Tensor) -> None:
 
 def main_grad_of(weight: Tensor) -> Tensor | None:
     """The buffer in which Megatron, or the caller, sums the weight's gradients, if there is one."""
+    if hasattr(weight, "__fsdp_param__"):  # Megatron's FSDP takes `.grad`, and its buffer comes and goes.
+        return None
     buffer = getattr(weight, "main_grad", None)
     if buffer is not None and (
         buffer.shape != weight.shape
@@ -37,6 +41,20 @@ def main_grad_of(weight: Tensor) -> Tensor | None:
             f"expected torch.float32 {list(weight.shape)} on {weight.device}"
         )
     return buffer
+
+
+def stand_in_gradient(weight: Any) -> Tensor | None:
+    """What autograd is given for a gradient that went to `main_grad`.
+
+    Megatron marks its weights with `grad_added_to_main_grad`. Its hook needs a `.grad` to be there, and drops
+    it unread if the mark is set, unless the weight asks for zeros.
+    """
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    if torch.compiler.is_compiling():  # A graph cannot set the mark.
+        return torch.zeros_like(weight)
+    weight.grad_added_to_main_grad = True
+    return torch.zeros_like(weight) if getattr(weight, "zero_out_wgrad", False) else torch.empty_like(weight)
 
 
 @operator("product(Tensor a, Tensor b, bool float32) -> Tensor", function="matmul")

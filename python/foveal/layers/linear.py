@@ -1,5 +1,6 @@
 """A projection whose weight gradient can wait."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,8 +8,15 @@ from torch import Tensor, nn
 
 from foveal._operator import autocast
 from foveal.layers._address import Addressable, find
-from foveal.layers._data_parallel import check_reducible
-from foveal.layers._products import add_weight_gradient, input_gradient, main_grad_of, output, weight_gradient
+from foveal.layers._products import (
+    add_weight_gradient,
+    input_gradient,
+    main_grad_of,
+    output,
+    stand_in_gradient,
+    weight_gradient,
+)
+from foveal.layers._reducers import check_main_grad_is_reduced
 from foveal.layers.weight_grads import Ticket
 
 
@@ -27,6 +35,10 @@ class Linear(Addressable, nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=self.std)
 
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], None]) -> None:
+        """Calls `hook` when the weight has got a gradient, delayed or not. Megatron looks for this name."""
+        self.weight.register_post_accumulate_grad_hook(lambda _: hook())
+
     def forward(self, x: Tensor, ticket: Ticket | None = None) -> Tensor:
         weight = self.weight
         rows, operand = autocast(x.flatten(0, -2) if x.dim() > 1 else x[None], weight.detach())
@@ -34,11 +46,15 @@ class Linear(Addressable, nn.Linear):
             raise TypeError(
                 f"the input is {x.dtype} on {x.device}, but the weight is {weight.dtype} on {weight.device}"
             )
-        if torch.is_grad_enabled() and weight.requires_grad:
-            check_reducible(self, weight, delayed=ticket is not None)
+        if (
+            torch.is_grad_enabled()
+            and weight.requires_grad
+            and getattr(weight, "main_grad", None) is not None
+        ):
+            check_main_grad_is_reduced()
         if not (torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad)):
             y = output(rows, operand)
-        elif ticket is None:
+        elif ticket is None or not weight.is_leaf:  # No reducer would wait for what a weight is made from.
             y = _Immediate.apply(rows, operand, weight, main_grad_of(weight))
         elif isinstance(ticket, Tensor):
             y = _DelayedInGraph.apply(rows, operand, self.address, ticket, weight.requires_grad)
@@ -59,18 +75,21 @@ class _Immediate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, operand: Tensor, weight: Tensor, main_grad: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, operand)
         ctx.dtype, ctx.main_grad = weight.dtype, main_grad
+        ctx.weight = None if main_grad is None else weight
         return output(x, operand)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, operand = ctx.saved_tensors
-        dx = input_gradient(dy, operand) if ctx.needs_input_grad[0] else None
-        if x is None:
+        # A zero-bubble schedule runs this twice, and asks for one of the two gradients each time.
+        for_x, for_weight = (_demand(ctx, index) for index in (0, 2))
+        dx = input_gradient(dy, operand) if for_x != "none" else None
+        if for_weight == "none":
             return dx, None, None, None
-        if ctx.main_grad is None:
+        if ctx.main_grad is None or for_weight == "returned":
             return dx, None, weight_gradient(x, dy, ctx.dtype), None
         add_weight_gradient(ctx.main_grad, x, dy)
-        return dx, None, None, None
+        return dx, None, stand_in_gradient(ctx.weight), None
 
 
 class _Delayed(torch.autograd.Function):
@@ -112,14 +131,24 @@ class _DelayedInGraph(torch.autograd.Function):
         return dx, None, _enqueue_copies(address, ticket, x, dy), None, None
 
 
+def _demand(ctx: Any, index: int) -> str:
+    if not ctx.needs_input_grad[index]:
+        return "none"
+    return "passed on" if torch.compiler.is_compiling() else _demand_at(ctx.next_functions[index][0])
+
+
+def _demand_at(node: Any) -> str:
+    """What the running backward does with a gradient that goes to this node."""
+    try:
+        return "passed on" if torch._C._will_engine_execute_node(node) else "none"
+    except RuntimeError:  # It refuses to answer for a leaf whose gradient `autograd.grad` is to return.
+        return "returned"
+
+
 def _is_asked_for(weight: Tensor | None) -> bool:
     if weight is None or not weight.requires_grad:
         return False
-    node: Any = torch.autograd.graph.get_gradient_edge(weight).node
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # It refuses to answer for a leaf whose gradient `autograd.grad` is to return.
-        return True
+    return _demand_at(torch.autograd.graph.get_gradient_edge(weight).node) != "none"
 
 
 @torch.library.custom_op("foveal::enqueue_weight_grad", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -6,10 +6,7 @@ their operands in the queue, under the ticket. A flush multiplies them, and hand
 
 import functools
 import itertools
-import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +14,13 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from foveal.layers._address import Addressable
+from foveal.layers._callers import callers
 from foveal.layers._checks import check_size
-from foveal.layers._data_parallel import note_delayed_forward, replica_of
-from foveal.layers._products import add_weight_gradient, main_grad_of, weight_gradient
+from foveal.layers._products import add_weight_gradient, main_grad_of, stand_in_gradient, weight_gradient
+from foveal.layers._reducers import follow_wrappers, reducer_of
+from foveal.layers._reducers.base import Part, all_waiting_parts
+from foveal.layers._reducers.megatron import await_weights
+from foveal.layers._stages import prepare_stages, stages_among
 
 
 class EagerTicket(NamedTuple):
@@ -31,28 +32,23 @@ class EagerTicket(NamedTuple):
 Ticket = EagerTicket | Tensor
 """Names a micro-batch. In a compiled graph it is a tensor of the queue's address and the number."""
 
+_Entry = tuple["WeightGradQueue", int]
+
 _NUMBERS = itertools.count()
-_QUEUES_IN_USE: weakref.WeakSet["WeightGradQueue"] = weakref.WeakSet()
 
 
-@dataclass(eq=False)
-class _Product:
+class _Product(Part):
     """The operands of one weight gradient."""
 
-    microbatch: tuple["WeightGradQueue", int]
-    weight: Tensor
-    x: Tensor
-    dy: Tensor
-
-    def __post_init__(self) -> None:
+    def __init__(self, microbatch: _Entry, weight: Tensor, x: Tensor, dy: Tensor) -> None:
+        super().__init__(weight, reducer_of(weight))
+        self.microbatch, self.x, self.dy = microbatch, x, dy
         self.arrival = next(_NUMBERS)
-        self.backward_pass = torch._C._current_graph_task_id()
-        self.versions = self.x._version, self.dy._version
+        self.versions = x._version, dy._version
 
     def check(self) -> None:
         main_grad_of(self.weight)
-        if replica := replica_of(self.weight):
-            replica.check(self.weight)
+        self.reducer.check(self)
         names = ("input", "output's gradient")
         for name, operand, version in zip(names, (self.x, self.dy), self.versions, strict=True):
             if operand._version != version:
@@ -89,18 +85,15 @@ class WeightGradQueue(Addressable):
         """
         if torch.compiler.is_compiling():
             return _draw_ticket(self.address.detach(), hidden.detach())
-        note_delayed_forward(DelayingModule, compiled=False)
+        _note_delayed_forward(compiled=False)
         return EagerTicket(self, next(_NUMBERS), witness)
 
     def put(self, number: int, weight: Tensor, x: Tensor | None, dy: Tensor) -> None:
         """A frozen weight has no `x`, and only holds the micro-batch's place."""
         guard_optimizers()
-        _QUEUES_IN_USE.add(self)
         products = self._waiting.setdefault(number, [])
         if x is not None:
             products.append(_Product((self, number), weight, x.detach(), dy))
-            if replica := replica_of(weight):
-                replica.awaited.discard(id(weight))
 
 
 class DelayingModule(nn.Module):
@@ -109,23 +102,30 @@ class DelayingModule(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.weight_grads = WeightGradQueue()
+        self.register_forward_pre_hook(await_weights)
+        self.register_forward_pre_hook(prepare_stages)
+
+    def need_backward_dw(self) -> bool:
+        """Whether the layer delays its gradients. The name is Transformer Engine's."""
+        return getattr(getattr(self, "config", None), "delay_wgrad_compute", False)
 
     def backward_dw(self) -> None:
         """Computes the weight gradients of the oldest waiting micro-batch, if there is one."""
-        _flush([self.weight_grads], 1)
+        _flush(_oldest([self.weight_grads], 1))
 
 
 def flush_weight_grads(model: nn.Module, microbatches: int | None = None) -> None:
     """Computes the weight gradients of so many of the oldest micro-batches in every layer; by default all."""
     if microbatches is not None:
         check_size("microbatches", microbatches, least=0)
-    _flush(_queues(model), microbatches)
+    _flush(_oldest(_queues(model), microbatches))
 
 
 def discard_weight_grads(model: nn.Module) -> None:
     """Drops all that waits in every layer, and leaves the gradients as they are."""
-    for queue in _queues(model):
-        queue._waiting.clear()
+    for product in _take(_oldest(_queues(model), None)):
+        product.stop_waiting()
+        product.reducer.after_discard()
 
 
 def _queues(model: nn.Module) -> list[WeightGradQueue]:
@@ -134,66 +134,101 @@ def _queues(model: nn.Module) -> list[WeightGradQueue]:
     return [module for module in model.modules() if isinstance(module, WeightGradQueue)]
 
 
-def _flush(queues: Iterable[WeightGradQueue], microbatches: int | None) -> None:
-    due = [(queue, number) for queue in queues for number in itertools.islice(queue._waiting, microbatches)]
+def _oldest(queues: Iterable[WeightGradQueue], microbatches: int | None) -> list[_Entry]:
+    return [(queue, number) for queue in queues for number in itertools.islice(queue._waiting, microbatches)]
+
+
+def _take(entries: list[_Entry]) -> list[_Product]:
+    products = (product for queue, number in entries for product in queue._waiting.pop(number))
+    return sorted(products, key=lambda product: product.arrival)
+
+
+def _flush(due: list[_Entry]) -> None:
     for queue, number in due:
         for product in queue._waiting[number]:
             product.check()
 
     # Autograd sums what one backward gives a tied weight before it adds that to `.grad`, and so must we.
     groups: dict[tuple[int, int], list[_Product]] = {}
-    for product in sorted((p for q, n in due for p in q._waiting.pop(n)), key=lambda p: p.arrival):
+    for product in _take(due):
         groups.setdefault((id(product.weight), product.backward_pass), []).append(product)
-    replicated = any(replica_of(products[0].weight) for products in groups.values())
-    to_come = Counter(weight for weight, _ in groups) + Counter(_waiting_weights() if replicated else ())
+    reducers = dict.fromkeys(products[0].reducer for products in groups.values())
     try:
-        for (weight, _), products in groups.items():
-            to_come[weight] -= 1
-            _accumulate(products, more_wait=to_come[weight] > 0)
+        for products in groups.values():
+            _accumulate(products)
     except BaseException:
         _put_back(due, itertools.chain(*groups.values()))
         raise
+    finally:
+        for reducer in reducers:
+            reducer.after_flush()
 
 
-def _put_back(due: list[tuple[WeightGradQueue, int]], products: Iterable[_Product]) -> None:
+def _put_back(due: list[_Entry], products: Iterable[_Product]) -> None:
     """Finished micro-batches take their places again too, so that the same call completes a failed flush."""
     for queue, number in reversed(due):
         queue._waiting = {number: []} | queue._waiting
     for product in products:
         queue, number = product.microbatch
         queue._waiting[number].append(product)
-
-
-def _waiting_weights() -> set[int]:
-    return {id(p.weight) for queue in _QUEUES_IN_USE for batch in queue._waiting.values() for p in batch}
+        product.wait()
 
 
 @torch.inference_mode(False)
-def _accumulate(products: list[_Product], more_wait: bool) -> None:
+def _accumulate(products: list[_Product]) -> None:
     """Takes each product off the list once it has been added, whatever fails afterwards."""
-    weight = products[0].weight
-    if not weight.requires_grad:  # It has been frozen since, and autograd would pass it over too.
-        products.clear()
-        return
-    with torch.enable_grad():
-        root = _Flush.apply(weight, products)
-    replica = replica_of(weight)
-    before = _grad_state(weight)
+    for product in products:
+        product.stop_waiting()
+    weight, before = product.weight, _grad_state(product.weight)
     try:
-        if replica is None or not (more_wait or id(weight) in replica.awaited):
-            torch.autograd.backward(root, weight.new_empty(0))
-        else:  # DDP listens at the accumulator, and must hear only of the last part.
-            (grad,) = torch.autograd.grad(root, weight, weight.new_empty(0))
-            weight.grad = grad if weight.grad is None else weight.grad.add_(grad)
+        if weight.requires_grad:  # If it has been frozen since, autograd would pass it over too.
+            with torch.enable_grad():
+                root = _Flush.apply(weight, products)
+            product.reducer.accumulate(product, root)
     except BaseException:
         if _grad_state(weight) != before:  # It was a hook on the finished gradient that failed.
             products.clear()
         raise
     products.clear()
+    product.reducer.after_accumulation(weight)
 
 
 def _grad_state(weight: Tensor) -> tuple[int, int] | None:
     return None if weight.grad is None else (id(weight.grad), weight.grad._version)
+
+
+def _note_delayed_forward(compiled: bool) -> None:
+    enclosing = list(callers())
+    follow_wrappers(enclosing, DelayingModule, compiled)
+    for stage in stages_among(enclosing):
+        if not isinstance(stage.dw_builder, _StageFlushes):
+            stage.dw_builder = _StageFlushes(stage.submod, stage.dw_builder)
+
+
+class _StageFlushes:
+    """The `dw_builder` of a stage of `torch.distributed.pipelining`, around the user's own, if any.
+
+    The stage calls it after each backward, and calls the result at the schedule's step for that micro-batch's
+    weights. Without it the schedule would scale and reduce gradients that are not complete, and one that
+    splits the backward would not ask for the delayed ones at all.
+    """
+
+    def __init__(self, model: nn.Module, inner: Callable[[], Callable[[], None]] | None) -> None:
+        self.model, self.inner = model, inner
+        self.claimed: set[_Entry] = set()
+
+    def __call__(self) -> Callable[[], None]:
+        waiting = _oldest(_queues(self.model), None)
+        entries = [entry for entry in waiting if entry not in self.claimed]
+        self.claimed = set(waiting)
+        run_inner = None if self.inner is None else self.inner()
+
+        def run() -> None:
+            if run_inner is not None:
+                run_inner()
+            _flush([(queue, number) for queue, number in entries if number in queue._waiting])
+
+        return run
 
 
 class _Flush(torch.autograd.Function):
@@ -212,7 +247,7 @@ class _Flush(torch.autograd.Function):
             while products:
                 add_weight_gradient(main_grad, *products[0].operands())
                 del products[0]
-            return None, None
+            return stand_in_gradient(weight), None
         grads = (weight_gradient(*product.operands(), weight.dtype) for product in products)
         return functools.reduce(Tensor.add_, grads), None
 
@@ -240,7 +275,7 @@ def _guard_step(optimizer: torch.optim.Optimizer, arguments: tuple, options: dic
 
 
 def _refuse_early_step(optimizer: torch.optim.Optimizer) -> None:
-    waiting = _waiting_weights()
+    waiting = {id(part.reducer.stepped_weight(part.weight)) for part in all_waiting_parts()}
     if waiting and any(
         id(weight) in waiting for group in optimizer.param_groups for weight in group["params"]
     ):
@@ -253,7 +288,7 @@ def _refuse_early_step(optimizer: torch.optim.Optimizer) -> None:
 @torch.library.custom_op("foveal::draw_ticket", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _draw_ticket(address: Tensor, hidden: Tensor) -> Tensor:
     """`hidden` keeps the compiler from merging two calls of one layer."""
-    note_delayed_forward(DelayingModule, compiled=True)
+    _note_delayed_forward(compiled=True)
     return torch.tensor([*address.tolist(), next(_NUMBERS)], dtype=address.dtype, device="cpu")
 
 

@@ -1,0 +1,93 @@
+"""FSDP2's `fully_shard`.
+
+FSDP reduces a group of weights in its `post_backward`, as soon as the backward has left their module. While
+a delayed gradient of the group waits, that only accumulates. The flush of the last one then runs it again.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+
+from foveal.layers._reducers.base import Part, Reducer, overriding
+
+
+class ShardedGroup(Reducer):
+    """Its weights are the gathered ones. Their memory is freed, but they can still take a gradient."""
+
+    def __init__(self, group: Any) -> None:
+        self.shards = {id(shard._unsharded_param): shard for shard in group.fsdp_params}
+        super().__init__(shard._unsharded_param for shard in group.fsdp_params)
+        self.group = group
+        self.held = False  # FSDP has wanted to reduce.
+        self.all_reduces = False  # It has also wanted to, across the replicas of a hybrid mesh.
+        self.reducing = False
+        self.post_backward, group.post_backward = group.post_backward, self._hold_or_reduce
+
+    def stepped_weight(self, weight: Tensor) -> Tensor:
+        return self.shards[id(weight)].sharded_param
+
+    def expect(self, part: Part) -> None:
+        self._note_demand()
+
+    def after_accumulation(self, weight: Tensor) -> None:
+        shard = self.shards[id(weight)]  # Micro-batches are summed in the dtype of the reduction.
+        shard.accumulate_unsharded_grad_if_needed()
+        shard.to_accumulated_grad_if_needed()
+        self._release()
+
+    def after_flush(self) -> None:
+        """The reduction is on a stream of its own, beside the products of the other groups."""
+        self._release()
+        if self.reducing:
+            self.reducing = False
+            self.group._wait_for_post_backward()
+            for shard in self.shards.values():
+                if shard.grad_offload_event is not None:
+                    shard.grad_offload_event.synchronize()
+
+    def after_discard(self) -> None:
+        """What was held back is out of the reach of `zero_grad`, and would join the next step."""
+        if self.held and not self.is_waiting():
+            self.held = self.all_reduces = False
+            for shard in self.shards.values():
+                shard._unsharded_param.grad = shard.unsharded_accumulated_grad = None
+
+    def _note_demand(self) -> None:
+        if self.group.reduce_grads:
+            self.held, self.all_reduces = True, self.all_reduces or self.group.all_reduce_grads
+
+    def _hold_or_reduce(self, *arguments: Any) -> None:
+        if waits := self.is_waiting():
+            self._note_demand()
+        with overriding(self.group, reduce_grads=self.group.reduce_grads and not waits):
+            self.post_backward(*arguments)
+
+    def _release(self) -> None:
+        """A flush may come between a forward and its backward, so the group's state is left as it is."""
+        if not self.held or self.is_waiting():
+            return
+        with overriding(
+            self.group,
+            reduce_grads=True,
+            all_reduce_grads=self.all_reduces,
+            reshard_after_backward=False,
+            _training_state=self.group._training_state,
+        ):
+            self.post_backward()
+        self.held, self.all_reduces, self.reducing = False, False, True
+
+
+def follow(weight: Tensor) -> ShardedGroup | None:
+    """Takes on the group that has gathered this weight, if there is one."""
+    for reference in _module_state_mapping.values():
+        state = reference()
+        # Later releases of PyTorch can have several groups in a module.
+        for group in getattr(state, "_fsdp_param_groups", None) or [
+            getattr(state, "_fsdp_param_group", None)
+        ]:
+            if group and any(
+                getattr(shard, "_unsharded_param", None) is weight for shard in group.fsdp_params
+            ):
+                return ShardedGroup(group)
+    return None

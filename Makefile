@@ -71,9 +71,11 @@ compiler:
 	@$(call require,cstddef,g++,gcc-c++)
 
 # The package is linked to the source tree, into which CMake builds the library.
+# Megatron asks for Python 3.12, so it is not in the extra. Its tests run on 3.11 too.
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --no-compile --editable '.[dev]' --config-settings wheel.cmake=false
+	$(BIN)/pip install --no-compile --no-deps --ignore-requires-python megatron-core==0.21.0
 	touch $@
 
 clean:

@@ -59,6 +59,16 @@ ffi::Any loss_backward(Call& call) {
   return {};
 }
 
+ffi::Any head_sum(Call& call) {
+  IndexerTarget target{
+      .q = call.tensor("q"), .kv = call.tensor("kv"), .lse = call.tensor("lse"), .softmax_scale = 0};
+  const KeySelection keys = read_selection(call);
+  target.softmax_scale = call.value<double>();
+  const TensorView sum = call.tensor("head_sum");
+  indexer_head_sum(call.context(), target, keys, sum);
+  return {};
+}
+
 }  // namespace
 
 IndexerInputs read_indexer_inputs(Call& call) {
@@ -76,5 +86,6 @@ IndexerInputGrads read_indexer_grads(Call& call) {
 FOVEAL_EXPORT(indexer_topk, topk)
 FOVEAL_EXPORT(indexer_loss_forward, loss_forward)
 FOVEAL_EXPORT(indexer_loss_backward, loss_backward)
+FOVEAL_EXPORT(indexer_head_sum, head_sum)
 
 }  // namespace foveal::bindings

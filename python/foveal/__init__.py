@@ -4,7 +4,7 @@ from foveal import runtime
 from foveal._library import CompileError, library
 from foveal.flash_attention import flash_attn_backward, flash_attn_func, flash_attn_varlen_func
 from foveal.indexer import indexer_loss, indexer_topk
-from foveal.integrations import hf
+from foveal.integrations import hf, megatron
 from foveal.key_selection import causal_ranges
 from foveal.layers import (
     AbsorbedMLA,
@@ -42,6 +42,7 @@ __all__ = [
     "indexer_loss",
     "indexer_topk",
     "kernel_stats",
+    "megatron",
     "mla_attention",
     "runtime",
     "shard_tokens",

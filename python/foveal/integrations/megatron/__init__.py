@@ -1,0 +1,5 @@
+"""foveal inside Megatron-Core. See docs/megatron.md."""
+
+from foveal.integrations.megatron.backend import enable
+
+__all__ = ["enable"]

@@ -1,0 +1,276 @@
+"""What the ranks of test_megatron.py run. Only they import Megatron, which takes seconds."""
+
+import sys
+import typing
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import typing_extensions
+from torch import distributed, nn
+
+import foveal
+from distributed_cases import FLUSHES, Model, by_name, check_steps, own_batch, train
+from harness import BF16, int32, usual_dtype
+from layer_cases import WIDTH, assert_near, gradients, normal
+
+if sys.version_info < (3, 12):  # It is all that Megatron uses of Python 3.12.
+    typing.override = typing_extensions.override
+
+from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MLATransformerConfig, ModuleSpec
+from megatron.core.transformer.enums import AttnBackend, AttnMaskType
+from megatron.core.transformer.experimental_attention_variant import dsa
+
+HEADS, LATENT, ROTATED, VALUE, QUERY_RANK, TOKENS = 8, 128, 32, 24, 40, 56
+
+
+@contextmanager
+def megatron_on(device, **sizes):
+    """Megatron asks for the current GPU wherever it allocates. Without one, it is told "cpu"."""
+    with ExitStack() as stack:
+        if device == "cpu":
+            stack.enter_context(mock.patch("torch.cuda.current_device", lambda: "cpu"))
+            stack.enter_context(mock.patch("torch.cuda.current_stream"))
+        parallel_state.initialize_model_parallel(**sizes)
+        stack.callback(parallel_state.destroy_model_parallel)
+        yield ProcessGroupCollection.use_mpu_process_groups()
+
+
+def make_config(device, **changes):
+    config = MLATransformerConfig(
+        num_layers=2,
+        hidden_size=WIDTH,
+        num_attention_heads=HEADS,
+        q_lora_rank=QUERY_RANK,
+        kv_lora_rank=LATENT,
+        qk_pos_emb_head_dim=ROTATED,
+        v_head_dim=VALUE,
+        rope_type="rope",
+        add_bias_linear=False,
+        use_cpu_initialization=True,
+        params_dtype=usual_dtype(device),
+        experimental_attention_variant="dsa",
+        dsa_indexer_n_heads=24,
+        dsa_indexer_head_dim=64,
+        dsa_indexer_topk=16,
+        dsa_indexer_loss_coeff=0.5,
+        dsa_indexer_rotate_activation=False,
+    )
+    vars(config).update(changes)  # Megatron's own checks of some of them want Transformer Engine.
+    return config
+
+
+class Projection(nn.Linear):
+    """Stands in for Transformer Engine's."""
+
+    def __init__(self, inputs, outputs, **_):
+        super().__init__(inputs, outputs, bias=False)
+
+    def forward(self, x):
+        return super().forward(x), None
+
+
+class Norm(nn.LayerNorm):
+    def __init__(self, config, hidden_size, eps):
+        super().__init__(hidden_size, eps)
+
+
+def make_attention(device, config, groups):
+    """Two layers, so that the second can share the selection of the first."""
+    torch.manual_seed(1)
+    indexer = dsa.DSAIndexerSubmodules(Projection, Projection, ModuleSpec(Norm), Projection)
+    submodules = dsa.DSAttentionSubmodules(ModuleSpec(dsa.DSAIndexer, submodules=indexer))
+    options = {"softmax_scale": 0.1, "cp_comm_type": "allgather", "pg_collection": groups}
+    layers = nn.ModuleList(
+        dsa.DSAttention(config, submodules, number, AttnMaskType.causal, "self", **options)
+        for number in (1, 2)
+    )
+    for layer in layers:
+        if layer.indexer is not None:
+            layer.indexer.use_rope = device == "cuda"  # Megatron's RoPE runs only there.
+    return layers.to(device, usual_dtype(device))
+
+
+def attention_step(device, layers, batch=1, packed=None, **call):
+    """The outputs, the losses that Megatron logs, and every gradient."""
+    groups, like = layers[0].pg_collection, {"device": device, "dtype": usual_dtype(device)}
+    rows, heads = (TOKENS,) if packed else (TOKENS, batch), HEADS // groups.tp.size()
+    torch.manual_seed(2 + groups.cp.rank())
+    x, qr, key = (
+        torch.randn(*rows, *shape, **like) for shape in ([WIDTH], [QUERY_RANK], [1, LATENT + ROTATED])
+    )
+    torch.manual_seed(10 + distributed.get_rank())
+    query, up = torch.randn(*rows, heads, LATENT + ROTATED, **like), torch.randn(heads, VALUE, LATENT, **like)
+    inputs = {
+        "query": query.requires_grad_(),
+        "key": key.requires_grad_(),
+        "up_v_weight": up.requires_grad_(),
+    }
+    call = {"value": None, "attention_mask": None, "attn_mask_type": AttnMaskType.causal} | inputs | call
+    if packed:
+        x, qr, total = x[:, None], qr[:, None], TOKENS * groups.cp.size()
+        offsets = int32([0, 24, 24, 28, total], device)
+        call["packed_seq_params"] = PackedSeqParams(
+            "thd", offsets, offsets, max_seqlen_q=total, max_seqlen_kv=total
+        )
+    if packed == "padded":
+        call["packed_seq_params"].real_token_mask_q = torch.arange(TOKENS, device=device) % 24 < 20
+
+    dsa.DSAIndexerLossLoggingHelper.tracker.clear()
+    dsa.DSAIndexerLossAutoScaler.set_loss_scale(torch.tensor(0.25))
+    out = torch.stack([layer(x=x, qr=qr, **call) for layer in layers])
+    out.backward(torch.randn_like(out))
+    results = {"out": out.detach()} | {name: tensor.grad for name, tensor in inputs.items()}
+    if "values" in dsa.DSAIndexerLossLoggingHelper.tracker:
+        results["loss"] = dsa.DSAIndexerLossLoggingHelper.tracker["values"]
+    return results | {f"indexer {name}": grad for name, grad in gradients(layers).items()}
+
+
+@contextmanager
+def without_unfused_code():
+    with ExitStack() as stack:
+        for name in ("_unfused_absorbed_dsa_fn", "unfused_dsa_fn", "_compute_index_scores"):
+            stack.enter_context(mock.patch.object(dsa, name, side_effect=AssertionError(name)))
+        yield
+
+
+def matches_unfused(device, batch=1, packed=None, sizes=None, **changes):
+    with megatron_on(device, **(sizes or {})) as groups:
+        theirs, ours = (make_attention(device, make_config(device, **changes), groups) for _ in range(2))
+        foveal.megatron.enable(ours)
+        expected = attention_step(device, theirs, batch, packed)
+        with without_unfused_code():
+            actual = attention_step(device, ours, batch, packed)
+    assert ("loss" in expected) == (len(expected) > 5) == (changes.get("dsa_indexer_loss_coeff") != 0)
+    if (
+        "dsa_indexer_scoring_relu" in changes
+    ):  # A bias then shifts all scores alike, and its gradient is noise.
+        actual, expected = ({n: t for n, t in each.items() if "bias" not in n} for each in (actual, expected))
+    # On the CPU too, Megatron rounds the weights of the indexer's heads, and so their gradient, to bfloat16.
+    rounded = [name for name in expected if "weights_proj" in name]
+    assert_near({n: actual.pop(n) for n in rounded}, {n: expected.pop(n) for n in rounded}, BF16)
+    assert_near(actual, expected, usual_dtype(device))
+
+
+def a_configuration_is_enabled_or_refused(device):
+    for changes, reason in (
+        ({"attention_backend": AttnBackend.unfused}, "turns the kernel hooks off"),
+        ({"experimental_attention_variant": "dsv4_hybrid"}, "only experimental_attention_variant"),
+        ({"dsa_indexer_kpool": 4}, "pools of keys"),
+        ({"dsa_indexer_topk_freq": 2}, "dense loss has no hook"),
+    ):
+        config = make_config(device, **changes)
+        with pytest.raises(ValueError, match=reason):
+            foveal.megatron.enable(config)
+        assert config.dsa_kernel_backend == "none"
+    with pytest.raises(ValueError, match="without a DSAttention"):
+        foveal.megatron.enable(nn.Identity())
+    with pytest.raises(TypeError, match="got str"):
+        foveal.megatron.enable("foveal")
+
+    config = make_config(device)
+    foveal.megatron.enable(config)
+    if device == "cuda":  # A copy is checked again, and then any back end needs a GPU.
+        config = replace(config)
+    with megatron_on(device) as groups, without_unfused_code():
+        layers = make_attention(device, config, groups)
+        assert attention_step(device, layers)["loss"].all()
+        mask = torch.zeros(1, 1, TOKENS, TOKENS, dtype=torch.bool, device=device)
+        with pytest.raises(ValueError, match="explicit attention mask"):
+            attention_step(device, layers, attention_mask=mask, attn_mask_type=None)
+        with pytest.raises(ValueError, match="absorbed form"):
+            attention_step(device, layers, up_v_weight=None)
+
+
+def wrap(device, model, **options):
+    options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, bucket_size=60_000, **options)
+    return DistributedDataParallel(make_config(device), options, model)
+
+
+def main_grads(model):
+    assert not gradients(model)
+    return {name: weight.main_grad for name, weight in model.named_parameters()}
+
+
+def data_parallel(device, flushes=(None, None), overlap=True, skip_hooks=False, **options):
+    """The two steps may differ in when they flush, though Megatron takes the first for the pattern of all."""
+    model, flushes = Model(device, flushes[0] is not None, **options), list(flushes)
+    model.layers[0].linear_proj.weight.skip_backward_post_hook = skip_hooks
+    with megatron_on(device):
+        wrapped = wrap(device, model, overlap_grad_reduce=overlap, delay_wgrad_compute=skip_hooks)
+
+        def run(batches):
+            wrapped.zero_grad_buffer()
+            train(model, wrapped, wrapped.no_sync, flushes.pop(0), batches)
+            wrapped.finish_grad_sync()
+
+        check_steps(device, model, Model(device, False, **options), run, main_grads)
+
+
+def an_early_reduction_is_refused(device):
+    for overlap in (False, True):
+        with megatron_on(device):
+            wrapped = wrap(device, Model(device, True), overlap_grad_reduce=overlap)
+            wrapped(*own_batch(device)).backward()
+            with pytest.raises(RuntimeError, match="cannot reduce while weight gradients are waiting"):
+                wrapped.finish_grad_sync()
+            foveal.discard_weight_grads(wrapped)
+
+
+def weights_that_are_only_read_are_gathered(device):
+    """Each rank has stepped its own share of the weights, and the others' shares are out of date."""
+    model, batch = Model(device, False), normal(2, 20, device=device)
+    expected = model(*batch)
+    with megatron_on(device):
+        options = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, overlap_grad_reduce=True, overlap_param_gather=True, bucket_size=1
+        )
+        wrapped = DistributedDataParallel(make_config(device), options, model)
+        for bucket in wrapped.buffers[0].buckets:
+            bucket.param_data.view(2, -1)[1 - distributed.get_rank()] = torch.nan
+        assert torch.equal(wrapped(*batch), expected)
+
+
+SPARSE = {"dsa_indexer_use_sparse_loss": True}
+SHARING = {"dsa_indexer_topk_freq": 2}
+TENSOR, CONTEXT = {"tensor_model_parallel_size": 2}, {"context_parallel_size": 2}
+ATTENTION = {
+    "dense loss": {},
+    "dense loss, a batch": {"batch": 3, "calculate_per_token_loss": True},
+    "dense loss, packed": {"packed": "padded"},
+    "sparse loss": SPARSE | {"dsa_indexer_scoring_relu": False},
+    "sparse loss, a batch": SPARSE | {"batch": 3},
+    "sparse loss, packed": SPARSE | {"packed": "padded", "calculate_per_token_loss": True},
+    "no loss, all keys": {"dsa_indexer_loss_coeff": 0, "dsa_indexer_topk": 64, "batch": 2},
+    "sharing": SHARING | SPARSE | {"batch": 2},
+    "sharing, no loss, packed": SHARING | {"dsa_indexer_loss_coeff": 0, "packed": True},
+    "tensor parallel, dense loss": {"sizes": TENSOR, "batch": 2},
+    "tensor parallel, sparse loss": SPARSE | {"sizes": TENSOR, "batch": 2},
+    "context parallel": {"sizes": CONTEXT, "batch": 2},
+    "context parallel, packed": SPARSE | {"sizes": CONTEXT, "packed": True},
+}
+DATA_PARALLEL = {
+    "no delay": {},
+    "no delay or overlap": {"overlap": False},
+    "no overlap": {"overlap": False, "flushes": FLUSHES[1:3]},
+    "flushed late, then early": {"flushes": ["at the end", "before the next backward"]},
+    "flushed early, then late": {"flushes": ["before the next backward", "one by one"]},
+    "a layer used twice": {"flushes": ["at once", "one by one"], "shared": True},
+    "hooks on the module": {"flushes": FLUSHES[:2], "skip_hooks": True},
+}
+CASES = {
+    **{name: partial(matches_unfused, **options) for name, options in ATTENTION.items()},
+    **{name: partial(data_parallel, **options) for name, options in DATA_PARALLEL.items()},
+    **by_name(
+        a_configuration_is_enabled_or_refused,
+        an_early_reduction_is_refused,
+        weights_that_are_only_read_are_gathered,
+    ),
+}

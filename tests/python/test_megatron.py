@@ -1,0 +1,42 @@
+"""foveal in the released Megatron-Core, and Megatron's conventions for weight gradients."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from harness import FP32
+from layer_cases import assert_near, full_step, make_layer, normal, step
+from ranks import run_on_ranks
+
+
+@pytest.mark.skipif(find_spec("megatron") is None, reason="needs megatron-core")
+def test_the_back_end_and_data_parallelism(device):
+    run_on_ranks("megatron_cases", 2, device)
+
+
+@pytest.mark.parametrize("delay", [False, True])
+def test_a_marked_weight_gets_a_stand_in_gradient(device, delay):
+    layer, batch = make_layer(device, delay_wgrad_compute=delay), normal(2, 20, device=device)
+    expected = full_step(make_layer(device), *batch)["linear_proj.weight"]
+    weight, seen = layer.linear_proj.weight, []
+    weight.main_grad = torch.zeros_like(weight, dtype=FP32)
+    weight.grad_added_to_main_grad, weight.zero_out_wgrad = False, True
+    layer.linear_proj.register_wgrad_accumulation_and_reduce_hooks(lambda: seen.append(weight.grad))
+    step(layer, *batch)
+    assert layer.need_backward_dw() == delay != weight.grad_added_to_main_grad == bool(seen)
+    layer.backward_dw()
+    assert weight.grad_added_to_main_grad
+    assert [grad.count_nonzero() for grad in seen] == [0]
+    assert_near({"grad": weight.main_grad}, {"grad": expected}, weight.dtype)
+
+
+def test_main_grad_is_left_alone_by_a_backward_for_chosen_inputs(device):
+    layer, (hidden, dout) = make_layer(device), normal(2, 20, device=device)
+    expected = full_step(make_layer(device), hidden, dout, use_loss=False)
+    weight = layer.linear_proj.weight
+    weight.main_grad = torch.zeros_like(weight, dtype=FP32)
+    out, _ = layer(hidden.requires_grad_())
+    for name, tensor in (("dhidden", hidden), ("linear_proj.weight", weight)):
+        assert torch.equal(torch.autograd.grad(out, tensor, dout, retain_graph=True)[0], expected[name])
+    assert not weight.main_grad.any()

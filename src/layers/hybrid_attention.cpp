@@ -183,16 +183,17 @@ void hybrid_attention_backward(const Context& context, const CsaCoreInputs& inpu
   if (heads.numel() == 0) return;
 
   // What the chunks add to stays in fp32 until the last.
+  const Chunks chunks(context, inputs, options);
   ops::Staging staging(context);
   const TensorView dkv_sum = staging.zeroed_table(dkv);
-  const auto do_group_sum = staging.contiguous_update(do_group, DType::kFloat32);
+  const bool one_product = chunks.all().size() == 1 && do_group && do_group->dtype() == dq.dtype();
+  const auto do_group_sum = one_product ? do_group : staging.contiguous_update(do_group, DType::kFloat32);
   std::optional<Tensor> dsink_sum;  // a table, which the caller's gradient need not be aligned as
   if (dsink) {
     dsink_sum = new_floats(context, dsink->device(), dsink->shape());
     runtime::copy(context, *dsink, *dsink_sum);
   }
 
-  const Chunks chunks(context, inputs, options);
   for (const Chunk chunk : chunks.all()) {
     if (do_group_sum) {
       chunks.turn_back(chunk, heads);

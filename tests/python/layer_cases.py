@@ -99,8 +99,9 @@ def assert_near(actual, exact, dtype):
     assert actual.keys() == exact.keys()
 
     def fault(name):
-        # Rounding to 16 bits takes some of the indexer's products to the other side of its ReLU.
-        limit = 2e-5 if dtype == FP32 else 0.12 if name.startswith("indexer") else 0.03
+        # Rounding to 16 bits takes some of the indexer's products to the other side of its ReLU. A sink's
+        # gradient is a few sums whose terms nearly cancel.
+        limit = 2e-5 if dtype == FP32 else 0.12 if name.startswith(("indexer", "attn_sink")) else 0.03
         assert actual[name].shape == exact[name].shape, name
         error, size = (actual[name].double() - exact[name].double()).norm(), exact[name].double().norm()
         return None if error <= limit * size else f"{name} is off by {error / size:.3g} > {limit}"

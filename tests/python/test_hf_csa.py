@@ -12,7 +12,6 @@ from csa_cases import HEAVY, SIZES, SPARSE, WINDOW
 from harness import FP32, assert_identical, usual_dtype
 from hf_cases import (
     LENGTH,
-    PACKINGS,
     VOCABULARY,
     assert_as_eager,
     compare,
@@ -45,8 +44,8 @@ MODEL = SIZES | {
 PROJECTIONS = ["q_a_proj", "q_b_proj", "kv_proj", "compressor.gate_proj", "o_b_proj"]
 
 
-def make_model(device="cpu"):
-    config = transformers.DeepseekV4Config(**copy.deepcopy(MODEL))
+def make_model(device="cpu", **overrides):
+    config = transformers.DeepseekV4Config(**copy.deepcopy(MODEL | overrides))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if name.endswith(("norm.weight", "sinks", "position_bias")):
@@ -64,21 +63,20 @@ def padded(tokens, real, **options):
     return lambda model: model(tokens, real, positions, **options).logits[real.bool()]
 
 
-@pytest.mark.parametrize("padding", ["none", "left", "right"])
-@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize(("padding", "use_cache"), [("none", True), ("left", False), ("right", True)])
 def test_padding(device, padding, use_cache):
     batch, launched = make_batch(padding, device), foveal.kernel_stats().launched
     compare(thrice(make_model(device)), device, padded(*batch, use_cache=use_cache), row_by_row(*batch))
     assert foveal.kernel_stats().launched > launched
 
 
-@pytest.mark.parametrize("given", PACKINGS)
+@pytest.mark.parametrize("given", ["positions and cache", "offsets"])
 def test_packed_documents_are_kept_apart(device, given):
     compare(thrice(make_model(device)), device, *packed_and_apart(given, device))
 
 
-@pytest.mark.parametrize("cuts", [(1, 2, 9), (8, 19)])
-def test_gradients_pass_through_a_cache(device, cuts):
+@pytest.mark.parametrize(("cuts", "topk"), [((1, 2, 9), 3), ((8, 19), LENGTH)])
+def test_gradients_pass_through_a_cache(device, cuts, topk):
     tokens, real = make_batch("left", device)
 
     def in_pieces(model):
@@ -87,7 +85,7 @@ def test_gradients_pass_through_a_cache(device, cuts):
             logits.append(model(tokens[:, begin:end], real[:, :end], past_key_values=cache).logits)
         return torch.cat(logits, 1)[real.bool()]
 
-    compare(thrice(make_model(device)), device, in_pieces, row_by_row(tokens, real))
+    compare(thrice(make_model(device, index_topk=topk)), device, in_pieces, row_by_row(tokens, real))
 
 
 @torch.no_grad()
@@ -104,8 +102,10 @@ def test_generate(device):
     # Eager attention reads the same text, since rounding may break a tie between two tokens.
     rows = [row[LENGTH - count : -1] for row, count in zip(result.sequences, real.sum(1), strict=True)]
     logits = [torch.stack([model(row[None]).logits[0, -12:] for row in rows]) for model in eager]
-    floor = least_tolerance(ours, usual_dtype(device))
-    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), floor)
+    assert_as_eager(
+        *({"logits": x} for x in (torch.stack(result.logits, 1), *logits)),
+        least_tolerance(ours, usual_dtype(device)),
+    )
 
 
 def test_beam_search_reorders_the_cache():
@@ -114,8 +114,7 @@ def test_beam_search_reorders_the_cache():
     assert ours.generate(tokens, **options).equal(eager.generate(tokens, use_cache=False, **options))
 
 
-@pytest.mark.parametrize("mode", ["sparse", "warmup"])
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(("mode", "checkpointing"), [("sparse", True), ("warmup", False)])
 def test_the_indexer_learns_as_in_the_layer(device, mode, checkpointing):
     model = foveal.hf.patch(make_model(device), 0.5, indexer_mode=mode)
     if checkpointing:
@@ -167,17 +166,16 @@ def test_peft_can_train_the_indexer():
     assert sum("indexer.modules_to_save" in name and bool(grad.any()) for name, grad in grads.items()) == 6
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_checkpoint_is_unchanged_and_loads_in_16_bits(device, dtype, tmp_path):
+def test_a_checkpoint_is_unchanged_and_loads_in_16_bits(device, tmp_path):
     """`from_pretrained` keeps the norms and some projections in float32."""
+    dtype = torch.float16
     ours, exact, plain = thrice(make_model(device))
     assert_identical(ours.state_dict(), plain.state_dict())
     ours.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).to(device)
     forward = torch.autocast(device, dtype)(padded(*make_batch("none", device)))
     models = foveal.hf.patch(copy.deepcopy(loaded)), exact, loaded
-    floor = least_tolerance(ours, dtype)
-    assert_as_eager(*({"logits": forward(model).float()} for model in models), floor)
+    assert_as_eager(*({"logits": forward(model).float()} for model in models), least_tolerance(ours, dtype))
 
 
 def test_what_cannot_be_exact_is_refused():

@@ -31,6 +31,14 @@ from megatron.core.transformer.experimental_attention_variant import dsa
 HEADS, LATENT, ROTATED, VALUE, QUERY_RANK, TOKENS = 8, 128, 32, 24, 40, 56
 
 
+def sum_each(group, tensors, _):
+    """Gloo coalesces only tensors on the host."""
+    for tensor in tensors:
+        work = group.allreduce([tensor])
+        work.wait()
+    return work
+
+
 @contextmanager
 def megatron_on(device, **sizes):
     """Megatron asks for the current GPU wherever it allocates. Without one, it is told "cpu"."""
@@ -38,6 +46,8 @@ def megatron_on(device, **sizes):
         if device == "cpu":
             stack.enter_context(mock.patch("torch.cuda.current_device", lambda: "cpu"))
             stack.enter_context(mock.patch("torch.cuda.current_stream"))
+        else:
+            stack.enter_context(mock.patch.object(distributed.ProcessGroup, "allreduce_coalesced", sum_each))
         parallel_state.initialize_model_parallel(**sizes)
         stack.callback(parallel_state.destroy_model_parallel)
         yield ProcessGroupCollection.use_mpu_process_groups()

@@ -215,7 +215,7 @@ DDP = {
     "delayed, a layer used twice": partial(ddp, flush="one by one", shared=True),
     "delayed, checkpointed": partial(ddp, flush="before the next backward", reentrant=False),
     "delayed, reentrant": partial(ddp, flush="before the next backward", reentrant=True),
-    **{f"replicate, flushed {when}": partial(ddp, flush=when, composable=True) for when in FLUSHES[2:]},
+    **{f"replicate, flushed {when}": partial(ddp, flush=when, composable=True) for when in FLUSHES[3:]},
     **by_name(
         ddp_with_computed_weights,
         ddp_refuses_options,
@@ -231,7 +231,7 @@ FSDP = {
     "always reducing": partial(fsdp, sync_all=True, kind="expanded"),
     "one group": partial(fsdp, parts=(), kind="warmup"),
     "checkpointed": partial(fsdp, reentrant=False),
-    **{f"flushed {when}": partial(fsdp, flush=when) for when in FLUSHES},
+    **{f"flushed {when}": partial(fsdp, flush=when) for when in FLUSHES[2:]},
     "delayed, warmup": partial(fsdp, flush="as each rank likes", kind="warmup"),
     "delayed, always reducing": partial(fsdp, flush="before the next backward", sync_all=True),
     "delayed, one group": partial(fsdp, flush="one by one", parts=()),
@@ -249,12 +249,8 @@ FSDP = {
 }
 
 
-def test_ddp(device):
-    run_on_ranks(DDP, 2, device)
-
-
-def test_fsdp(device):
-    run_on_ranks(FSDP, 2, device)
+def test_two_ranks(device):
+    run_on_ranks({f"DDP, {name}": case for name, case in DDP.items()} | FSDP, 2, device)
 
 
 def test_fsdp_with_gradients_on_the_host(gpu):

@@ -48,15 +48,12 @@ def pipeline(device, schedule, delay, wrap=None, dw_builder=None, calls=1):
     mine = [rank] if schedule == "1F1B" else [rank, rank + 2]
     reference = [Stage(device, False, index, calls) for index in range(2 * len(mine))]
     models = {index: Stage(device, delay, index, calls) for index in mine}
-    example = normal(1, LENGTH, device="cpu", dtype=usual_dtype(device))
     stages = [
         pipelining.PipelineStage(
             wrap(model, mesh["data"]) if wrap else model,
             index,
             len(reference),
             torch.device("cpu"),
-            input_args=example,
-            output_args=example,
             group=mesh.get_group("stages"),
             dw_builder=dw_builder and partial(dw_builder, model),
         )
@@ -90,7 +87,7 @@ def a_split_backward_refuses_ddp(device):
     for delay in (False, True):
         model = DistributedDataParallel(Stage(device, delay, 0))
         stage = pipelining.PipelineStage(
-            model, 0, 1, hidden.device, hidden, hidden, distributed.new_subgroups(1)[0]
+            model, 0, 1, hidden.device, hidden, hidden, group=distributed.new_subgroups(1)[0]
         )
         stage.has_backward = True
         stage._prepare_forward_infra(1, (hidden,))

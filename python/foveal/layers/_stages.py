@@ -40,7 +40,8 @@ def _keeping_graph(backward: Any, kind: str, arguments: dict[str, Any], **option
     the node of an `autograd.Function` alive, and a view's node does."""
     if kind != "input":
         return backward(kind, arguments, **options)
-    owners = [out.view_as(out).grad_fn for out in tree_leaves(arguments["stage_output"])]
+    outputs = tree_leaves(arguments["stage_output"])
+    owners = [out.view_as(out).grad_fn for out in outputs if isinstance(out, torch.Tensor)]
     input_grads, weight_groups = backward(kind, arguments, **options)
     for group in weight_groups:
         group["graph"] = owners

@@ -31,9 +31,9 @@ class ShardedGroup(Reducer):
         self._note_demand()
 
     def after_accumulation(self, weight: Tensor) -> None:
-        shard = self.shards[id(weight)]  # Micro-batches are summed in the dtype of the reduction.
-        shard.accumulate_unsharded_grad_if_needed()
-        shard.to_accumulated_grad_if_needed()
+        if _sums_apart(shard := self.shards[id(weight)]):
+            shard.accumulate_unsharded_grad_if_needed()
+            shard.to_accumulated_grad_if_needed()
         self._release()
 
     def after_flush(self) -> None:
@@ -51,7 +51,9 @@ class ShardedGroup(Reducer):
         if self.held and not self.is_waiting():
             self.held = self.all_reduces = False
             for shard in self.shards.values():
-                shard._unsharded_param.grad = shard.unsharded_accumulated_grad = None
+                shard._unsharded_param.grad = None
+                if _sums_apart(shard):
+                    shard.unsharded_accumulated_grad = None
 
     def _note_demand(self) -> None:
         if self.group.reduce_grads:
@@ -81,13 +83,19 @@ class ShardedGroup(Reducer):
 def follow(weight: Tensor) -> ShardedGroup | None:
     """Takes on the group that has gathered this weight, if there is one."""
     for reference in _module_state_mapping.values():
-        state = reference()
-        # Later releases of PyTorch can have several groups in a module.
-        for group in getattr(state, "_fsdp_param_groups", None) or [
-            getattr(state, "_fsdp_param_group", None)
-        ]:
-            if group and any(
-                getattr(shard, "_unsharded_param", None) is weight for shard in group.fsdp_params
-            ):
+        for group in _groups(reference()):
+            if any(getattr(shard, "_unsharded_param", None) is weight for shard in group.fsdp_params):
                 return ShardedGroup(group)
     return None
+
+
+def _groups(state: Any) -> list[Any]:
+    """PyTorch 2.11 has at most one in a module."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [group] if (group := getattr(state, "_fsdp_param_group", None)) else []
+
+
+def _sums_apart(shard: Any) -> bool:
+    """PyTorch 2.11 sums micro-batches in the reduction's dtype in a tensor of their own, not in `.grad`."""
+    return hasattr(shard, "to_accumulated_grad_if_needed")

@@ -25,6 +25,12 @@ string(COMPARE NOTEQUAL "${tvm_ffi_package}" "" have_tvm_ffi)
 option(FOVEAL_BUILD_PYTHON "Build the library that the Python package loads" ${have_tvm_ffi})
 option(FOVEAL_BUILD_TESTS "Build the C++ tests" ${PROJECT_IS_TOP_LEVEL})
 
+# A compiler cache cannot keep what was compiled with a precompiled header.
+if(CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_DISABLE_PRECOMPILE_HEADERS ON)
+endif()
+
+include(Sanitizers)
 include(Kernels)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 list(REMOVE_ITEM core_sources ${compiler_sources})
@@ -35,10 +41,14 @@ target_include_directories(foveal
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
   PRIVATE src kernels)
 target_link_libraries(foveal PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_precompile_headers(foveal PRIVATE
+  <algorithm> <array> <atomic> <cmath> <filesystem> <functional> <memory> <optional> <string> <vector>)
 set_property(SOURCE src/runtime/version.cpp APPEND PROPERTY COMPILE_DEFINITIONS
   FOVEAL_VERSION="${PROJECT_VERSION}")
 
 include(InstructionSets)
+set_property(SOURCE src/runtime/version.cpp ${avx2_sources} ${avx512_sources} ${arithmetic_sources}
+  PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 
 if(FOVEAL_BUILD_PYTHON)
   include(Bindings)

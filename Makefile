@@ -1,15 +1,20 @@
 # Every target sets up what it needs, in .venv/ and build/.
 #
-#   make demo      train a small language model; ARGS go to `foveal train`
-#   make test      the C++ and the Python tests, on every back end that is present; ARGS go to pytest
-#   make lint      clang-format, clang-tidy, ruff and mypy
-#   make format    rewrite the sources as the formatters want them
-#   make kernels   compile GPU kernels of each family, and fail on spills or serialised wgmma
-#   make packages  install the C++ package and the wheel under build/, and run a program on each
+#   make demo              train a small language model; ARGS go to `foveal train`
+#   make test              the C++ and the Python tests, on every back end that is present; ARGS go to pytest
+#   make lint              clang-format, clang-tidy, ruff and mypy
+#   make format            rewrite the sources as the formatters want them
+#   make kernels           compile GPU kernels of each family, and fail on spills or serialised wgmma
+#   make packages          install the C++ package and the wheel under build/, and run a program on each
+#   make sanitize          the C++ tests under AddressSanitizer and UBSan
+#   make sanitize-threads  the C++ tests under ThreadSanitizer
+#   make sanitize-gpu      every GPU kernel under compute-sanitizer's TOOLS, which must be on the PATH
+#   make install-matrix    train from the wheel, the sdist and a git URL, on several Pythons and PyTorches
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+TOOLS ?= memcheck racecheck synccheck
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -20,26 +25,30 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 require = echo | $(CXX) -E -x c++ -include $(1) - >/dev/null 2>&1 || \
 	if command -v apt-get >/dev/null; then $(SUDO) apt-get update && $(SUDO) apt-get install -y $(2); \
 	else $(SUDO) dnf install -y $(3); fi
-configure = $(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
-	-DFOVEAL_BUILD_PYTHON=ON
+# $(call configure,FOLDER) takes further options after it.
+configure = $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
 
-.PHONY: demo test lint format kernels packages library configure-tests compiler clean
+.PHONY: demo test lint format kernels packages sanitize sanitize-threads sanitize-gpu install-matrix
+.PHONY: library googletest compiler clean
 .NOTPARALLEL:
 
 demo: library
 	OMP_WAIT_POLICY=$${OMP_WAIT_POLICY:-PASSIVE} $(BIN)/foveal train $(ARGS)
 
-test: configure-tests
+test: googletest
+	$(call configure,$(BUILD)) -DFOVEAL_BUILD_PYTHON=ON -DFOVEAL_BUILD_TESTS=ON
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
 	$(BUILD)/foveal_tests --gtest_brief=1
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
 
-lint: configure-tests
+# clang-tidy cannot read another compiler's precompiled headers, and they would hide a missing #include.
+lint: googletest
+	$(call configure,$(BUILD)/lint) -DFOVEAL_BUILD_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet
+	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD)/lint --quiet
 
 format: $(VENV)/installed
 	@echo clang-format; $(BIN)/clang-format -i $(CXX_FILES)
@@ -59,13 +68,30 @@ packages: library
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(BUILD)/wheel .
 	PYTHONPATH=$(BUILD)/wheel:$(wildcard $(VENV)/lib/python*/site-packages) $(BIN)/python -S -m foveal info
 
+sanitize: SANITIZERS = address,undefined,float-cast-overflow
+sanitize-threads: SANITIZERS = thread
+sanitize sanitize-threads: googletest
+	$(call configure,$(BUILD)/$@) -DFOVEAL_BUILD_PYTHON=OFF -DCMAKE_BUILD_TYPE=None -DFOVEAL_SANITIZE=$(SANITIZERS)
+	$(BIN)/cmake --build $(BUILD)/$@ -j $(JOBS)
+	$(BUILD)/$@/foveal_tests --gtest_brief=1
+
+# Without PyTorch's cache of memory, a tensor ends where its allocation does.
+sanitize-gpu: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
+sanitize-gpu: export FOVEAL_NVRTC_FLAGS = -lineinfo
+sanitize-gpu: library
+	$(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 tests/python/test_kernel_families.py
+	for tool in $(TOOLS); do compute-sanitizer --tool $$tool --kernel-name kns=foveal --error-exitcode 1 \
+		$(BIN)/python -m pytest -q tests/python/test_kernel_families.py $(ARGS) || exit; done
+
+install-matrix: $(VENV)/installed compiler
+	tests/install_matrix.sh $(ARGS)
+
 library: $(VENV)/installed compiler
-	$(configure) -DFOVEAL_BUILD_TESTS=OFF
+	$(call configure,$(BUILD)) -DFOVEAL_BUILD_PYTHON=ON -DFOVEAL_BUILD_TESTS=OFF
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
 
-configure-tests: $(VENV)/installed compiler
+googletest: $(VENV)/installed compiler
 	@$(call require,gmock/gmock.h,libgmock-dev libgtest-dev,gmock-devel gtest-devel)
-	$(configure) -DFOVEAL_BUILD_TESTS=ON
 
 compiler:
 	@$(call require,cstddef,g++,gcc-c++)

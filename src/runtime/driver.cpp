@@ -54,6 +54,7 @@ DeviceProperties query_properties(Device device) {
 class RelaxedCaptureScope {
  public:
   RelaxedCaptureScope() { check(driver().cuThreadExchangeStreamCaptureMode(&mode_), "relax stream capture"); }
+  // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
   ~RelaxedCaptureScope() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
   RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
   RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
@@ -102,6 +103,7 @@ DeviceScope::DeviceScope(Device device) {
   pushed_ = true;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
 DeviceScope::~DeviceScope() {
   CUcontext popped = nullptr;
   if (pushed_) driver().cuCtxPopCurrent(&popped);

@@ -106,7 +106,7 @@ class Random {
     return tensor_of(values, shape, dtype);
   }
 
-  std::mt19937 engine_{1};  // NOLINT(bugprone-random-generator-seed): the same inputs on every run
+  std::mt19937 engine_{1};
 };
 
 /// Within a few roundings, in `precision`, of the largest expected value. Infinities must match exactly.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -107,5 +108,11 @@ class Tensor : public TensorView {
  private:
   std::shared_ptr<void> owner_;
 };
+
+/// The data of a tensor that may be absent.
+template <class T>
+T* data_or_null(const std::optional<TensorView>& tensor) {
+  return tensor ? tensor->data_as<T>() : nullptr;
+}
 
 }  // namespace foveal

@@ -68,9 +68,7 @@ __global__ __launch_bounds__(kPrepareThreads) void flash_prepare(const FlashPrep
   const Sequences& all = params.sequences;
   const int tile = blockIdx.x / params.heads;
   const int head = blockIdx.x % params.heads;
-  const Sequence sequence = all.packed
-                                ? all.of_query_tile[tile]
-                                : dense_sequence(all, tile / ceil_div(all.query_tokens, kQueryTileRows));
+  const Sequence sequence = sequence_of_query_tile<kQueryTileRows>(all, tile);
   const Span& queries = sequence.queries;
   const int first_row = queries.extent == 0 ? 0 : (tile - queries.first_tile) * kQueryTileRows;
   const int token = queries.start + first_row;

@@ -40,7 +40,23 @@ struct Accumulator {
   }
 };
 
-/// The same layout in 16-bit elements: the left operand of a product.
+/// A number for each of the thread's columns of an accumulator.
+template <int kColumns>
+struct ColumnValues {
+  float2 pairs[kColumns / 8];
+
+  __device__ void read(const float* values) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      pairs[i] = *reinterpret_cast<const float2*>(values + fragment_column() + 8 * i);
+    }
+  }
+
+  /// That of the accumulator's value `i`.
+  __device__ float of(int i) const { return i % 2 ? pairs[i / 4].y : pairs[i / 4].x; }
+};
+
+/// An accumulator's layout in 16-bit elements: the left operand of a product.
 template <int kColumns>
 struct Fragment {
   static constexpr int kSize = kColumns / 4;

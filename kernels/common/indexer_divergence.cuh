@@ -1,22 +1,12 @@
 // The KL divergence from a query's normalised head sum p to the softmax of its scores, and its gradient.
 #pragma once
 
-#include "common/indexer_rows.hpp"
+#include "common/block.cuh"
+#include "common/indexer_params.hpp"
 #include "common/numeric.cuh"
 #include "common/visible_keys.cuh"
 
 namespace foveal {
-
-/// Combines a value from every thread of the block, in a fixed order, for all of them.
-template <int kThreads, class WarpReduction>
-__device__ float block_reduce(float value, float identity, WarpReduction reduce) {
-  __shared__ float of_warps[kThreads / 32];
-  value = reduce(value);
-  __syncthreads();
-  if (lane_index() == 0) of_warps[threadIdx.x / 32] = value;
-  __syncthreads();
-  return reduce(lane_index() < kThreads / 32 ? of_warps[lane_index()] : identity);
-}
 
 template <int kThreads>
 __global__ __launch_bounds__(kThreads) void indexer_divergence(const DivergenceParams params) {

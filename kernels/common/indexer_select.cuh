@@ -5,7 +5,7 @@
 // there in order. A last pass keeps all above the bucket and the first of those in it: the tie rule.
 #pragma once
 
-#include "common/indexer_rows.hpp"
+#include "common/indexer_params.hpp"
 #include "common/visible_keys.cuh"
 
 namespace foveal {
@@ -47,7 +47,7 @@ struct SharedPlan {
 /// Scores that are read four at a time, from a multiple of four.
 struct Scores {
   const float* values;
-  Span places;
+  Range places;
 
   __device__ int first() const { return places.begin / 4 * 4; }
 };

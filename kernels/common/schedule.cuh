@@ -28,6 +28,13 @@ __device__ inline Sequence dense_sequence(const Sequences& all, int batch) {
           query_tile};
 }
 
+/// The sequence of a tile of queries, counted in the whole batch. A spare tile has one of no extent.
+template <int kTileRows>
+__device__ Sequence sequence_of_query_tile(const Sequences& all, int tile) {
+  return all.packed ? all.of_query_tile[tile]
+                    : dense_sequence(all, tile / ceil_div(all.query_tokens, kTileRows));
+}
+
 template <Side kSide, int kTileRows>
 __device__ Placement place(const Sequences& all, const Schedule& schedule, u32 ticket) {
   constexpr bool kByQuery = kSide == Side::kQueries;

@@ -17,6 +17,12 @@ __device__ void shape_scores(Accumulator<kColumns>& scores, const ScoreScales& s
   }
 }
 
+/// The logarithm of a score's weight. The product is rounded as in the forward's LSE, so that the difference
+/// is exact even between huge scores.
+__device__ inline float log_weight(float score, float scale, float lse) {
+  return min_or_nan(__fmul_rn(score, scale) - lse, 0.f);
+}
+
 /// Sets to -inf the columns before `begin` in each of the thread's two rows.
 template <int kColumns>
 __device__ void mask_before(Accumulator<kColumns>& scores, const int (&begin)[2]) {

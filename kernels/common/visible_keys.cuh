@@ -6,7 +6,7 @@
 
 namespace foveal {
 
-struct alignas(8) Span {
+struct alignas(8) Range {
   int begin;
   int end;  // at least `begin`
 
@@ -14,7 +14,7 @@ struct alignas(8) Span {
   __device__ bool holds(int i) const { return static_cast<u32>(i - begin) < static_cast<u32>(size()); }
 };
 
-__device__ inline Span range_of(const VisibleKeys& visible, int query) {
+__device__ inline Range range_of(const VisibleKeys& visible, int query) {
   const int begin = visible.starts ? clamped(visible.starts[query], 0, visible.keys) : 0;
   const i64 end = visible.ends ? visible.ends[query] : query + visible.first_end;
   return {begin, static_cast<int>(clamped<i64>(end, begin, visible.keys))};
@@ -27,11 +27,15 @@ class KeyList {
   __device__ KeyList(const VisibleKeys& visible, int query)
       : indices_(visible.indices ? visible.indices + i64{query} * visible.slots : nullptr),
         keys_(visible.keys) {
-    columns_ = visible.indices ? Span{0, slots_in_use(visible.slots)} : range_of(visible, query);
+    columns_ = visible.indices ? Range{0, slots_in_use(visible.slots)} : range_of(visible, query);
   }
 
+  /// All keys of a range.
+  __device__ KeyList(const VisibleKeys& visible, Range range)
+      : indices_(nullptr), keys_(visible.keys), columns_(range) {}
+
   /// The columns outside hold no key. It is empty exactly if the query sees none.
-  __device__ Span columns() const { return columns_; }
+  __device__ Range columns() const { return columns_; }
 
   /// What stands in a column from `columns().begin` on; see `is_key`.
   __device__ int operator[](int column) const {
@@ -60,7 +64,7 @@ class KeyList {
 
   const int* indices_;
   int keys_;
-  Span columns_;
+  Range columns_;
 };
 
 }  // namespace foveal

@@ -10,7 +10,13 @@ inline constexpr u32 kAllLanes = 0xffffffffu;
 /// Tells the compiler that all lanes hold the same value, so that it may use a uniform register.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-/// threadIdx.x, read anew. What is computed from it stays inside a loop, instead of holding a register.
+/// What follows from the result is computed where it is used, not held in registers over a loop.
+__device__ inline u32 anew(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+/// The same for threadIdx.x.
 __device__ inline u32 thread_index_anew() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -37,6 +43,13 @@ __device__ float lanes_max(float value) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
+}
+
+/// Two lanes `distance` apart have a part of two sums each. The lower gets the first sum, the other the
+/// second.
+__device__ inline float exchange_sums(float first, float second, int distance) {
+  const bool is_upper = lane_index() & distance;
+  return (is_upper ? second : first) + __shfl_xor_sync(kAllLanes, is_upper ? first : second, distance);
 }
 
 /// Transposes the 4x4 words that four neighbouring lanes hold.

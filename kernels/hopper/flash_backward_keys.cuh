@@ -1,9 +1,6 @@
 // The warpgroups of the flash attention backward that own 64 keys each, and make dS, dK and dV.
-//
-// Scores are transposed, keys by queries, so that Pᵀ and dSᵀ feed the next products from registers.
 #pragma once
 
-#include "common/scores.cuh"
 #include "hopper/flash_backward_shared.cuh"
 
 namespace foveal::hopper::backward {
@@ -36,9 +33,9 @@ class KeyGradMaker {
       shared_.k_ring.release(item);
       if constexpr (Traits::kMakesDkDq) {
         shared_.v_ring.release(item);
-        write(dk_, params_.softmax_scale, params_.dk, work.dk_offset, params_.head_dim, work);
+        work.write_dk<Element>(params_, dk_, own_key());
       }
-      if constexpr (Traits::kMakesDv) write(dv_, 1.f, params_.dv, work.dv_offset, params_.value_dim, work);
+      if constexpr (Traits::kMakesDv) work.write_dv<Element>(params_, dv_, own_key());
       shared_.work.release(item);
     }
   }
@@ -46,12 +43,6 @@ class KeyGradMaker {
  private:
   using Element = typename Traits::Element;
   using Scores = Accumulator<Traits::kStepRows>;
-
-  /// A statistic of each query whose scores this thread holds.
-  struct ColumnValues {
-    float2 pairs[Traits::kStepRows / 8];
-    __device__ float of(int score) const { return score % 2 ? pairs[score / 4].y : pairs[score / 4].x; }
-  };
 
   __device__ void take_keys(u32 item) {
     shared_.k_ring.wait_filled(item);
@@ -71,7 +62,8 @@ class KeyGradMaker {
 
     // Statistics are read before a product starts, since it will keep shared memory busy.
     const bool has_large_lse = uniform(stats.has_large_lse);
-    const ColumnValues lse = read_columns(stats.lse + row);
+    ColumnValues<Traits::kStepRows> lse;
+    lse.read(stats.lse + row);
     u32 selected[Traits::kStepRows / 32];
     if constexpr (Traits::kSelects) {
 #pragma unroll
@@ -86,15 +78,11 @@ class KeyGradMaker {
     wait_products<Traits::kStartsBoth>(weights);
 
     Scores slopes;  // of the cap
-    if constexpr (Traits::kCapped) {
-      shape_scores<ScoreForm::kCapped>(weights, params_.scales);
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) slopes[i] = fmaf(-weights[i], weights[i], 1.f);
-    }
-    to_exponents(weights, lse, has_large_lse);
+    if constexpr (Traits::kCapped) cap_scores(weights, params_.scales, slopes);
+    to_exponents(weights, Traits::kCapped ? params_.scales.outer : params_.softmax_scale, lse, has_large_lse);
     if constexpr (Traits::kSelects)
       mask_unselected(weights, [&](int i) { return selected[i / 16] >> i % 16 & 1; });
-    if (is_masked) mask(weights, work, stats.first_row + row);
+    if (is_masked) work.mask(weights, params_.band, own_key(), stats.first_row + row);
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) weights[i] = fast_exp2(weights[i]);
     Fragment<Traits::kStepRows> p = to_fragment<Element>(weights);
@@ -104,12 +92,12 @@ class KeyGradMaker {
       pin(p);
       shared_.score_grad_ring.wait_free(visit);
       constexpr bool kStartsDv = Traits::kMakesDv && !Traits::kDefersDv;
-      ColumnValues delta;
-      if constexpr (Traits::kStartsBoth) delta = read_columns(stats.delta + row);
+      ColumnValues<Traits::kStepRows> delta;
+      if constexpr (Traits::kStartsBoth) delta.read(stats.delta + row);
       if constexpr (!Traits::kStartsBoth) start_against(grads, values_, shared_.v, shared_.dout[stage]);
       if constexpr (kStartsDv) start_adding(dv_, p, shared_.dout[stage]);
       wait_products<kStartsDv>(grads);
-      if constexpr (!Traits::kStartsBoth) delta = read_columns(stats.delta + row);
+      if constexpr (!Traits::kStartsBoth) delta.read(stats.delta + row);
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) {
         const float2 rounded = Element::unpack(p.pairs[i / 2]);
@@ -157,9 +145,9 @@ class KeyGradMaker {
   }
 
   /// Starts the product of this warpgroup's keys or values with a step's Qᵀ or dOᵀ.
-  template <int kDepth, class KeyTile, class QueryTile>
-  __device__ void start_against(Scores& product, Fragment<kDepth>& held, const KeyTile& keys,
-                                const QueryTile& queries) const {
+  template <int kDepth, class Keys, class Queries>
+  __device__ void start_against(Scores& product, Fragment<kDepth>& held, const Keys& keys,
+                                const Queries& queries) const {
     if constexpr (Traits::kKeysInRegisters) {
       start_product<Element, kDepth>(product, held, queries.rows(), Sum::kReplace);
     } else {
@@ -168,9 +156,9 @@ class KeyGradMaker {
   }
 
   /// Starts `sums` += `weights` `queries`.
-  template <int kWidth, class QueryTile>
+  template <int kWidth, class Queries>
   static __device__ void start_adding(Accumulator<kWidth>& sums, Fragment<Traits::kStepRows>& weights,
-                                      const QueryTile& queries) {
+                                      const Queries& queries) {
     // One instruction must fit in the 128 registers that a thread is launched with.
     if constexpr (kWidth <= 192) {
       start_product<Element, Traits::kStepRows>(sums, weights, queries.columns(), Sum::kAdd);
@@ -179,55 +167,7 @@ class KeyGradMaker {
     }
   }
 
-  static __device__ ColumnValues read_columns(const float* values) {
-    ColumnValues columns;
-#pragma unroll
-    for (int i = 0; i < Traits::kStepRows / 8; ++i) {
-      columns.pairs[i] = *reinterpret_cast<const float2*>(values + fragment_column() + 8 * i);
-    }
-    return columns;
-  }
-
-  __device__ void to_exponents(Scores& scores, const ColumnValues& lse, bool has_large_lse) const {
-    const float scale = Traits::kCapped ? params_.scales.outer : params_.softmax_scale;
-    if (has_large_lse) {
-      // The forward rounded the largest score in the same way, so their difference is exact.
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) {
-        scores[i] = min_or_nan(__fmul_rn(scores[i], scale) - lse.of(i), 0.f) * kLog2E;
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < Scores::kSize; ++i) scores[i] = fmaf(scores[i], scale * kLog2E, -lse.of(i));
-    }
-  }
-
-  __device__ void mask(Scores& exponents, const Work& work, int first_query) const {
-    const int key = first_key_ + fragment_row(thread_index_anew());
-    const int diagonal = work.diagonal + key - first_query;
-    const int begin = diagonal - params_.band.right;
-    const int end = diagonal + params_.band.left + 1;
-    mask_before(exponents, {begin, begin + 8});
-    mask_from(exponents, {key < work.real_key_rows ? end : 0, key + 8 < work.real_key_rows ? end + 8 : 0});
-  }
-
-  template <int kColumns>
-  __device__ void write(const Accumulator<kColumns>& sums, float factor, const HeadTensor& to, i64 offset,
-                        int columns, const Work& work) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int key = first_key_ + fragment_row(thread_index_anew()) + 8 * half;
-      const i64 row = offset + key * to.token_stride;
-      const bool is_zero = key >= work.real_key_rows;
-      const bool is_wanted = key < work.key_rows;
-      if (!params_.writes_partials) {
-        store_row<Element>(sums, half, factor, is_zero,
-                           is_wanted ? static_cast<u16*>(to.data) + row : nullptr, columns);
-      } else if (is_wanted) {
-        store_float_row(sums, half, factor, is_zero, static_cast<float*>(to.data) + row, columns);
-      }
-    }
-  }
+  __device__ int own_key() const { return first_key_ + fragment_row(thread_index_anew()); }
 
   const FlashBackwardParams& params_;
   SharedPlan<Traits>& shared_;

@@ -5,22 +5,6 @@
 
 namespace foveal::hopper::backward {
 
-struct TileRange {
-  int begin;
-  int end;
-};
-
-/// The query tiles that see any of the tile of keys from `key`.
-__device__ inline TileRange visited_tiles(const Sequence& sequence, const Band& band, int key) {
-  const int rows = sequence.queries.length;
-  const int keys = smaller(sequence.keys.length - key, kBackwardKeys);
-  const int diagonal = key + rows - sequence.keys.length;
-  if (key < 0 || keys <= 0) return {0, 0};
-  const u32 begin = larger(diagonal - band.right, 0);
-  const u32 end = clamped(diagonal + keys + band.left, 0, rows);
-  return {static_cast<int>(begin / kQueryTileRows), static_cast<int>(ceil_div<u32>(end, kQueryTileRows))};
-}
-
 template <class Traits>
 __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Work& work) {
   const Sequences& all = params.sequences;
@@ -34,11 +18,8 @@ __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Wor
   const int heads = params.heads_per_item;
   const int kv_head = head / params.items_per_kv;
 
-  work.key_rows = keys.extent - key;
-  work.real_key_rows = keys.length - key;
+  work.describe(params, sequence, head, key);
   work.keys = locate_row(all.packed, batch, keys, kv_head, key);
-  work.dk_offset = params.dk.offset(batch, keys.start + key, head);
-  work.dv_offset = params.dv.offset(batch, keys.start + key, head);
   work.rank = rank;
 
   work.query_rows = queries.extent;
@@ -46,20 +27,22 @@ __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Wor
   work.queries = locate_row(all.packed, batch, queries, head * heads, 0);
   work.dq = static_cast<u16*>(params.dq.data) + params.dq.offset(batch, queries.start, head * heads);
 
-  const TileRange own = visited_tiles(sequence, params.band, key);
+  const auto visited_from = [&](int first) {
+    return visited_tiles<kBackwardKeys>(sequence, params.band, first);
+  };
+  const TileRange own = visited_from(key);
   const auto visits_down_to = [&](int tile) { return (own.end - clamped(tile, own.begin, own.end)) * heads; };
   work.visits = visits_down_to(own.begin);
-  const TileRange upper = visited_tiles(sequence, params.band, key + kWarpgroupRows);
+  const TileRange upper = visited_from(key + kWarpgroupRows);
   work.upper_visits = upper.end > 0 ? visits_down_to(upper.begin) : 0;
-  work.fresh = visits_down_to(visited_tiles(sequence, params.band, key - kBackwardKeys).end);
-  const TileRange next = visited_tiles(sequence, params.band, key + kBackwardKeys);
+  work.fresh = visits_down_to(visited_from(key - kBackwardKeys).end);
+  const TileRange next = visited_from(key + kBackwardKeys);
   work.handed_on = next.end > 0 ? visits_down_to(next.begin) : 0;
 
   const int diagonal = key + queries.length - keys.length;
   const bool has_all_keys = keys.length - key >= kBackwardKeys;
   const u32 clear_row = larger(diagonal + kBackwardKeys - 1 - params.band.right, 0);
   const u32 clear_row_end = larger(diagonal + params.band.left + 1, 0);
-  work.diagonal = diagonal;
   work.clear_begin = visits_down_to(clear_row_end / kQueryTileRows);
   work.clear_end = has_all_keys ? visits_down_to(ceil_div<u32>(clear_row, kQueryTileRows)) : 0;
 

@@ -44,7 +44,7 @@ class QueryGradMaker {
   __device__ void finish(const Work& work, int visit, bool is_last_visit, u32 item) {
     const bool is_fresh = visit < uniform(work.fresh);
     const Visit place = visit_of(params_, visit);
-    if (!is_fresh) await_shares(shares_of(params_, work, place), earlier_shares(work, place));
+    if (!is_fresh) await_count(shares_of(params_, work, place), earlier_shares(work, place));
 #pragma unroll 1
     for (int piece = 0; piece < Traits::kPieces; ++piece) {
       Piece dq;
@@ -92,7 +92,7 @@ __device__ void write_sums(const FlashBackwardParams& params, SharedPlan<Traits>
       const bool is_fresh = visit < work.fresh;
       const Visit place = visit_of(params, visit);
       int* shares = shares_of(params, work, place);
-      if (!is_fresh) await_shares(shares, larger(earlier_shares(work, place) - params.order_slack, 1));
+      if (!is_fresh) await_count(shares, larger(earlier_shares(work, place) - params.order_slack, 1));
       shared.sum_route.transfer(turn, sums_of_visit<Traits>(work, visit), is_fresh);
       increment_release(shares);
     }

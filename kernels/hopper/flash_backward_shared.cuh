@@ -2,7 +2,7 @@
 // flash_backward.cuh explains the schedule.
 #pragma once
 
-#include "common/schedule.cuh"
+#include "common/flash_keys.cuh"
 #include "hopper/bounded_rows.cuh"
 #include "hopper/flash_backward_sums.cuh"
 #include "hopper/wgmma.cuh"
@@ -44,7 +44,7 @@ namespace backward {
 
 /// One tile of keys for one head of the schedule. It makes a visit to each query head of each query tile that
 /// sees it, from the last tile down. The next tile of keys makes its visits in the same order.
-struct Work {
+struct Work : KeyTile {
   int visits;        // negative to end the block
   int fresh;         // the visits before this begin their sum of dQ; the others continue the previous item's
   int handed_on;     // the visits from this on finish their sum; the others leave it to the next item
@@ -58,9 +58,6 @@ struct Work {
   int top_row_first_key;  // where the band of `top_row` starts
   int query_rows;         // to write, from row 0 of the sequence
   int real_query_rows;
-  int diagonal;  // the query aligned with the first key
-  int key_rows;
-  int real_key_rows;
   RowCoordinates queries;  // of row 0
   RowCoordinates keys;
 
@@ -68,8 +65,6 @@ struct Work {
   SumPiece* sums;                  // of the first visit; those of each later one lie before it
   const SelectionTile* selection;  // of the first visit
   u16* dq;                         // of row 0 of the first head
-  i64 dk_offset;
-  i64 dv_offset;
 
   __device__ bool is_stop() const { return visits < 0; }
 };
@@ -120,10 +115,6 @@ __device__ inline int* shares_of(const FlashBackwardParams& params, const Work& 
 /// How many shares the earlier tiles of keys have in this visit's sum.
 __device__ inline int earlier_shares(const Work& work, Visit visit) {
   return work.rank - larger(work.top_row_first_key - visit.tile * kQueryTileRows, 0) / kBackwardKeys;
-}
-
-__device__ inline void await_shares(const int* shares, int count) {
-  spin_until([&] { return load_acquire(shares) >= count; });
 }
 
 }  // namespace backward

@@ -9,9 +9,7 @@
 // items: the first S of an item starts beside the last P V of the item before.
 #pragma once
 
-#include "common/online_softmax.cuh"
-#include "common/schedule.cuh"
-#include "common/scores.cuh"
+#include "common/flash_queries.cuh"
 #include "hopper/bounded_rows.cuh"
 #include "hopper/flash_params.hpp"
 #include "hopper/wgmma.cuh"
@@ -39,21 +37,10 @@ struct FlashForwardTraits {
 
 namespace forward {
 
-struct Work {
-  /// The keys that some query sees, cut into tiles from the first. Work without any has one masked tile, and
-  /// an empty range ends the block.
-  int key_begin;
-  int key_end;
-  int key_length;
-  int diagonal;  // the key aligned with the first query
+/// An empty range of keys ends the block.
+struct Work : QueryTile {
   RowCoordinates queries;
   RowCoordinates keys;  // of key 0
-  int rows;             // to write
-  int real_rows;        // that are not padding
-  u16* out;
-  float* lse;
-  float sink;
-  int tile;  // of queries, in the whole batch
 
   __device__ bool is_stop() const { return key_end == 0; }
 };
@@ -72,43 +59,25 @@ struct SharedPlan {
 template <class Traits>
 __device__ void describe_work(const FlashForwardParams& params, u32 ticket, Work& work) {
   const Sequences& all = params.sequences;
-  const auto [sequence, head, rank, tiles] =
-      place<Side::kQueries, Traits::kQueries>(all, params.schedule, ticket);
+  const Placement placement = place<Side::kQueries, Traits::kQueries>(all, params.schedule, ticket);
+  const auto& [sequence, head, rank, tiles] = placement;
   if (tiles == 0) {
     work.key_end = 0;
     return;
   }
-  const auto& [queries, keys, batch, unused] = sequence;
-  const int row = (tiles - 1 - rank) * Traits::kQueries;
-  const int real_rows = smaller(queries.length - row, Traits::kQueries);
-  const int diagonal = row + keys.length - queries.length;
-  const int key_begin = larger(diagonal - params.band.left, 0);
-  const int key_end = smaller(diagonal + real_rows + params.band.right, keys.length);
-  const bool has_keys = real_rows > 0 && key_begin < key_end;
-
-  work.key_begin = has_keys ? key_begin : 0;
-  work.key_end = has_keys ? key_end : 1;
-  work.key_length = has_keys ? keys.length : 0;
-  work.diagonal = has_keys ? diagonal : 0;
-  work.queries = locate_row(all.packed, batch, queries, head, row);
-  work.keys = locate_row(all.packed, batch, keys, head / params.heads_per_kv, 0);
-  work.rows = queries.extent - row;
-  work.real_rows = real_rows;
-  work.out = static_cast<u16*>(params.out.data) + params.out.offset(batch, queries.start + row, head);
-  work.lse =
-      params.lse + (i64{batch} * params.schedule.heads + head) * all.query_tokens + queries.start + row;
-  work.tile = queries.first_tile + tiles - 1 - rank;
-  work.sink = params.sink ? params.sink[head] : -kInfinity;
+  const int row = work.describe<Traits::kQueries>(params, placement);
+  work.queries = locate_row(all.packed, sequence.batch, sequence.queries, head, row);
+  work.keys = locate_row(all.packed, sequence.batch, sequence.keys, head / params.heads_per_kv, 0);
 }
 
 /// Streams the tiles of K or V that one item needs.
-template <class Traits, class KeyTile>
-__device__ void load_key_tiles(const TensorMap& map, const Work& work, KeyTile* tiles,
+template <class Traits, class Buffer>
+__device__ void load_key_tiles(const TensorMap& map, const Work& work, Buffer* tiles,
                                Ring<Traits::kStages>& ring, u32& use) {
   const RowCoordinates at = work.keys;
   const int end = at.row + work.key_end;
   for (int row = at.row + work.key_begin; row < end; row += Traits::kKeys, ++use) {
-    load_rows(tiles[ring.stage(use)], ring.acquire(use, KeyTile::kBytes), map, {at.outer, at.head, row});
+    load_rows(tiles[ring.stage(use)], ring.acquire(use, Buffer::kBytes), map, {at.outer, at.head, row});
   }
 }
 
@@ -181,7 +150,7 @@ class Attender {
   using Scores = Accumulator<Traits::kKeys>;
 
   struct Ending {
-    float factor[2];  // 0 for a row of zeros
+    float factor[2];
   };
 
   __device__ void step_within_item() {
@@ -214,11 +183,10 @@ class Attender {
 
   __device__ void begin_item() {
     const Work& work = shared_.work[item_];
-    const int diagonal = work.diagonal + first_row();
     key_ = uniform(work.key_begin);
     key_end_ = uniform(work.key_end);
-    clear_begin_ = uniform(diagonal + kWarpgroupRows - 1 - params_.band.left);
-    clear_end_ = uniform(smaller(diagonal + params_.band.right + 1, work.key_length));
+    clear_begin_ = uniform(work.clear_begin(params_.band, first_row() + kWarpgroupRows - 1));
+    clear_end_ = uniform(work.clear_end(params_.band, first_row()));
     shared_.q_ring.wait_filled(item_);
     if constexpr (Traits::kQueriesInRegisters) {
       shared_.q.read(queries_, first_row());
@@ -229,10 +197,8 @@ class Attender {
   __device__ void start_scores(Scores& scores) {
     if constexpr (Traits::kSelects) {
       const i64 query_tile = i64{shared_.work[item_].tile} * Traits::kWarpgroups + warpgroup_;
-      const u32* words = params_.selection.of(query_tile, static_cast<u32>(key_) / Traits::kKeys)->words;
-      const u32* own = words + fragment_row() * 4 + lane_index() % 4;
-      selected_[0] = __ldg(own);
-      selected_[1] = __ldg(own + 8 * 4);
+      selected_.read(params_.selection.of(query_tile, static_cast<u32>(key_) / Traits::kKeys),
+                     fragment_row());
     }
     const auto keys = shared_.k[shared_.k_ring.stage(use_)].rows();
     if constexpr (Traits::kQueriesInRegisters) {
@@ -267,47 +233,21 @@ class Attender {
 
   __device__ void mask(Scores& scores) const {
     const Work& work = shared_.work[item_];
-    if constexpr (Traits::kSelects) {
-      mask_unselected(scores,
-                      [&](int i) { return selected_[Scores::half_of(i)] >> (i / 4 * 2 + i % 2) & 1; });
-    }
-    if (key_ < clear_begin_) {
-      const int begin = work.diagonal - key_ + own_row() - params_.band.left;
-      mask_before(scores, {begin, begin + 8});
-    }
-    if (key_ + Traits::kKeys > clear_end_) {
-      const int end = work.diagonal - key_ + own_row() + params_.band.right + 1;
-      const int length = work.key_length - key_;
-      mask_from(scores, {smaller(end, length), smaller(end + 8, length)});
-    }
+    if constexpr (Traits::kSelects) selected_.mask(scores);
+    if (key_ < clear_begin_) work.mask_early_keys(scores, params_.band, own_row(), key_);
+    if (key_ + Traits::kKeys > clear_end_) work.mask_late_keys(scores, params_.band, own_row(), key_);
   }
 
   /// Writes the LSE of the item before the current one.
   __device__ Ending end_rows() const {
-    const Work& work = shared_.work[item_ - 1];
     Ending ending;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = own_row() + 8 * half;
-      const RowTotal total = softmax_.finish(half, params_.scales.outer, work.sink);
-      const bool is_padding = row >= work.real_rows;
-      if (row < work.rows && lane_index() % 4 == 0)
-        __stwb(work.lse + row, is_padding ? -kInfinity : total.lse);
-      ending.factor[half] = is_padding ? 0.f : total.factor;
-    }
+    shared_.work[item_ - 1].end_rows(softmax_, params_.scales.outer, own_row(), ending.factor);
     return ending;
   }
 
   /// Writes the output of the item before the current one.
   __device__ void write_rows(const Ending& ending) {
-    const Work& work = shared_.work[item_ - 1];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = own_row() + 8 * half;
-      store_row<Element>(out_, half, ending.factor[half], ending.factor[half] == 0.f,
-                         row < work.rows ? work.out + row * params_.out.token_stride : nullptr,
-                         params_.value_dim);
-    }
+    shared_.work[item_ - 1].template write_rows<Element>(params_, out_, own_row(), ending.factor);
     shared_.work.release(item_ - 1);
   }
 
@@ -330,7 +270,7 @@ class Attender {
   Accumulator<Traits::kValueDim> out_;
   OnlineSoftmax softmax_;
   float corrections_[2];
-  u32 selected_[2];  // the bits of the tile being scored
+  SelectedScores selected_;  // of the tile being scored
 };
 
 }  // namespace forward

@@ -1,19 +1,11 @@
 // Asynchronous copies of chosen rows of a table into a tile, 16 bytes a thread.
 #pragma once
 
+#include "common/async_copy.cuh"
 #include "common/visible_keys.cuh"
 #include "hopper/tile.cuh"
 
 namespace foveal::hopper {
-
-/// Starts to copy 16 bytes to shared memory. If `exists` is false, it reads nothing and writes zeros.
-__device__ inline void gather_chunk(u32 to, const u16* from, bool exists) {
-  asm volatile(
-      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; }" ::"r"(
-          to),
-      "l"(from), "r"(u32{exists})
-      : "memory");
-}
 
 /// One thread's share in gathering `kRows` rows, among `kThreads` neighbours. Eight of them copy each row.
 template <int kRows, int kThreads>
@@ -36,7 +28,7 @@ class RowGather {
       const bool has_row = static_cast<u32>(indices_[i]) < static_cast<u32>(table.rows);
       const u16* row = table.data + (has_row ? indices_[i] : 0) * table.stride + 8 * chunk;
       asm("" : "+l"(row));  // or the compiler multiplies again for every panel
-      gather_chunk(to + i * kRowsAtOnce * 128, row + column, has_row && column + 8 * chunk < table.columns);
+      copy_chunk(to + i * kRowsAtOnce * 128, row + column, has_row && column + 8 * chunk < table.columns);
     }
   }
 
@@ -59,15 +51,6 @@ class RowGather {
 /// Makes one of the barrier's expected arrivals once this thread's gathers so far have landed.
 __device__ inline void arrive_after_gathers(Barrier& filled) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled.address()) : "memory");
-}
-
-/// Closes a group of this thread's gathers.
-__device__ inline void commit_gathers() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-/// Waits for all but the last `kPending` groups.
-template <int kPending = 0>
-__device__ void wait_gathers() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace foveal::hopper

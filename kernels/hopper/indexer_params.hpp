@@ -1,26 +1,15 @@
 // The arguments and tile plans of the Hopper indexer kernels. Shared by host and device.
 #pragma once
 
-#include "common/indexer_rows.hpp"
-#include "common/row_sums.hpp"
+#include "common/indexer_params.hpp"
 #include "common/tensor_map.hpp"
 #include "hopper/limits.hpp"
 
 namespace foveal::hopper {
 
-/// The keys of one tile, which take the rows of a product.
-inline constexpr int kIndexerKeys = kWarpgroupRows;
-
-/// What a head adds to the sum of a query and a key, given their dot product x.
-enum class HeadTerm {
-  kWeightedRelu,  // weight · max(x, floor): the indexer's score
-  kProbability,   // exp(scale · x - lse): the head sum of its target
-};
-
 /// How `indexer_sum_heads` lays out a block. The columns of a product are heads, query after query.
 struct SumHeadsPlan {
   static constexpr int kMaxQueryBytes = 144 * 1024;
-  static constexpr int kMaxDepth = 576;
   static constexpr int kBarrierBytes = 1024;
 
   int depth;     // of the dot products; a multiple of 16
@@ -60,24 +49,11 @@ struct SumHeadsPlan {
   }
 };
 
-struct SumHeadsParams {
-  TensorMap q;
-  TensorMap k;    // for ranges
-  RowTable keys;  // for indices
-  VisibleKeys visible;
-  ScoreMatrix sums;
-  const float* factors;  // [query, head]: the weights or the LSE
-  float operand;         // the floor or the scale
-  int queries;
-  int heads;
-  int first_head;     // a launch for later heads adds to the sums
-  int splits;         // how many blocks share the keys of one block of queries
-  int most_unsummed;  // ranges with up to this many keys are left out
+struct SumHeadsParams : foveal::SumHeadsParams {
+  TensorMap q_map;
+  TensorMap k_map;  // for ranges
 };
 
-/// The heads that `indexer_backward` takes; fewer are padded.
-inline constexpr int kIndexerHeads = 64;
-inline constexpr int kIndexerMaxDepth = 128;
 inline constexpr int kIndexerBackwardStages = 3;
 
 constexpr int indexer_backward_shared_bytes(int depth) {
@@ -86,31 +62,8 @@ constexpr int indexer_backward_shared_bytes(int depth) {
   return tiles + round_up(kIndexerKeys * (depth + 8) * 4, 1024) + 2048;
 }
 
-/// [query, head, channel], in 16-bit elements.
-struct IndexHeads {
-  u16* data;
-  i64 query_stride;
-  i64 head_stride;
-
-  constexpr u16* row(int query, int head) const { return data + query * query_stride + head * head_stride; }
-};
-
-struct IndexerBackwardParams {
+struct IndexerBackwardParams : foveal::IndexerBackwardParams {
   TensorMap q_map;
-  IndexHeads q;
-  RowTable keys;
-  VisibleKeys visible;
-  ScoreMatrix dscores;  // of each query's own loss; the magnitudes in a row add up to at most 2
-  const float* weights;
-  const float* dloss;
-  float floor;
-  int heads;
-  IndexHeads dq;
-  float* dweights;
-  RowSums dk;
 };
-
-/// `indexer_bound` takes the same arguments, and a warp for each query.
-inline constexpr int kIndexerBoundThreads = 256;
 
 }  // namespace foveal::hopper

@@ -7,6 +7,7 @@
 // turns on the tensor cores, each adding up its heads while another multiplies.
 #pragma once
 
+#include "common/head_terms.cuh"
 #include "hopper/gather.cuh"
 #include "hopper/indexer_params.hpp"
 #include "hopper/tma.cuh"
@@ -38,82 +39,41 @@ struct SumHeadsTraits {
 
 namespace sum_heads {
 
-template <HeadTerm kTerm>
-struct Term;
-
-template <>
-struct Term<HeadTerm::kWeightedRelu> {
-  static constexpr float kAbsentHead = 0.f;
-  static __device__ float prepare(float weight) { return weight; }
-  static __device__ float add(float sum, float dot, float weight, float floor) {
-    return fmaf(weight, max_or_nan(dot, floor), sum);
-  }
-};
-
-template <>
-struct Term<HeadTerm::kProbability> {
-  static constexpr float kAbsentHead = kInfinity;
-  static __device__ float prepare(float lse) { return lse == -kInfinity ? kAbsentHead : lse; }
-  // The LSE was made from rounded scores. Fusing the product would show at scores of great magnitude.
-  static __device__ float add(float sum, float dot, float lse, float scale) {
-    return sum + fast_exp(__fmul_rn(dot, scale) - lse);
-  }
-};
-
 template <class Traits>
 struct SharedPlan {
   Tile<Traits::kColumns, Traits::kDepth> q[Traits::kGroups];
   Tile<kIndexerKeys, kPanelColumns> k[Traits::kStages];
   Ring<Traits::kStages> k_ring;
   Barrier q_filled;
-  Span ranges[Traits::kBlockQueries];
+  Range ranges[Traits::kBlockQueries];
 };
 
-/// A block's share of the work.
-struct Item {
-  int first_query;
-  int first_column;
-  int tiles;
-
-  __device__ int column(int tile) const { return first_column + tile * kIndexerKeys; }
-};
-
-/// The columns that cover the ranges of a block's queries, which it notes in shared memory.
 template <class Traits>
-__device__ Span cover_ranges(const SumHeadsParams& params, SharedPlan<Traits>& shared, int first_query) {
-  Span cover{params.visible.keys, 0};
-  for (int i = lane_index(); i < Traits::kBlockQueries; i += 32) {
-    Span range = first_query + i < params.queries ? range_of(params.visible, first_query + i) : Span{0, 0};
-    if (range.size() <= params.most_unsummed) range = {0, 0};
-    if (threadIdx.x < 32) shared.ranges[i] = range;
-    if (range.size() > 0) cover = {smaller(cover.begin, range.begin), larger(cover.end, range.end)};
-  }
-  const int end = __reduce_max_sync(kAllLanes, cover.end);
-  // Stores fill whole sectors if tiles begin at multiples of 8.
-  return {smaller(__reduce_min_sync(kAllLanes, cover.begin) / 8 * 8, end), end};
-}
+using Item = HeadSumItem<Traits::kBlockQueries, kIndexerKeys>;
 
 template <class Traits>
-__device__ void load_queries(const SumHeadsParams& params, SharedPlan<Traits>& shared, const Item& item) {
+__device__ void load_queries(const SumHeadsParams& params, SharedPlan<Traits>& shared,
+                             const Item<Traits>& item) {
   shared.q_filled.arrive_expecting(sizeof(shared.q));
   for (int group = 0; group < Traits::kGroups; ++group) {
     const int query = item.first_query + group * Traits::kQueries;
-    load_tile(shared.q[group], shared.q_filled, params.q, 0, query, params.first_head);
+    load_tile(shared.q[group], shared.q_filled, params.q_map, 0, query, params.first_head);
   }
 }
 
 template <class Traits>
-__device__ void load_keys(const SumHeadsParams& params, SharedPlan<Traits>& shared, const Item& item) {
+__device__ void load_keys(const SumHeadsParams& params, SharedPlan<Traits>& shared,
+                          const Item<Traits>& item) {
   for (u32 use = 0; use < item.tiles * Traits::kPanels; ++use) {
     auto& panel = shared.k[shared.k_ring.stage(use)];
-    load_tile(panel, shared.k_ring.acquire(use, panel.kBytes), params.k, 0, 0,
+    load_tile(panel, shared.k_ring.acquire(use, panel.kBytes), params.k_map, 0, 0,
               item.column(use / Traits::kPanels), use % Traits::kPanels * kPanelColumns);
   }
 }
 
 template <class Traits>
-__device__ void gather_keys(const SumHeadsParams& params, SharedPlan<Traits>& shared, const Item& item,
-                            const KeyList& list) {
+__device__ void gather_keys(const SumHeadsParams& params, SharedPlan<Traits>& shared,
+                            const Item<Traits>& item, const KeyList& list) {
   using Gather = RowGather<kIndexerKeys, kWarpgroupThreads>;
   Gather next(list, item.column(0));
   for (int tile = 0; tile < item.tiles; ++tile) {
@@ -127,15 +87,16 @@ __device__ void gather_keys(const SumHeadsParams& params, SharedPlan<Traits>& sh
       arrive_after_gathers(shared.k_ring.filled(use));
     }
   }
-  commit_gathers();
-  wait_gathers();
+  commit_copies();
+  wait_copies();
 }
 
 /// A compute warpgroup.
 template <class Traits>
 class Summer {
  public:
-  __device__ Summer(const SumHeadsParams& params, SharedPlan<Traits>& shared, const Item& item, int warpgroup)
+  __device__ Summer(const SumHeadsParams& params, SharedPlan<Traits>& shared, const Item<Traits>& item,
+                    int warpgroup)
       : params_(params),
         shared_(shared),
         item_(item),
@@ -146,9 +107,7 @@ class Summer {
       const int column = i / 2 * 8 + i % 2;
       const int query = item.first_query + group_ * Traits::kQueries + column / Traits::kHeads;
       const int head = params.first_head + column % Traits::kHeads + fragment_column();
-      const bool exists = query < params.queries && head < params.heads;
-      factors_[i] =
-          Summand::prepare(exists ? params.factors[i64{query} * params.heads + head] : Summand::kAbsentHead);
+      factors_[i] = factor_of<Traits::kTerm>(params, query, head);
     }
   }
 
@@ -169,7 +128,8 @@ class Summer {
         const bool has_query = pair + lane_index() % 4 / 2 < Traits::kQueries;
         const bool sees = has_query && (Traits::kGathers ? list.is_key(index)
                                                          : shared_.ranges[first_query + pair].holds(column));
-        store(first_row + pair * params_.sums.stride + column, sum_two_queries(dots, pair), sees);
+        store_head_sum<Traits::kTerm>(params_, first_row + pair * params_.sums.stride + column,
+                                      sum_two_queries(dots, pair), sees);
       }
     }
   }
@@ -210,22 +170,8 @@ class Summer {
     ring.release(first_use + kLastPanel);
   }
 
-  // Has no branch, which would keep the sums of the next queries from overlapping these.
-  __device__ void store(float* to, float sum, bool is_seen) const {
-    const bool adds = Traits::kTerm == HeadTerm::kProbability && params_.first_head > 0;
-    asm volatile(
-        "{ .reg .pred p, q; setp.ne.u32 p, %2, 0; setp.ne.u32 q, %3, 0;"
-        " @p st.global.f32 [%0], %1; @q red.global.add.f32 [%0], %1; }" ::"l"(to),
-        "f"(sum), "r"(u32{is_seen && !adds}), "r"(u32{is_seen && adds}));
-  }
-
   // Each four lanes have two keys. Lane i of them returns the sum of query `first + i / 2` and key `i % 2`.
   __device__ float sum_two_queries(const Accumulator<Traits::kColumns>& dots, int first) const {
-    const auto exchange = [](float for_low, float for_high, int distance) {
-      const bool is_high = lane_index() & distance;
-      return (is_high ? for_high : for_low) +
-             __shfl_xor_sync(kAllLanes, is_high ? for_low : for_high, distance);
-    };
     float of_query[2] = {};
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
@@ -236,14 +182,14 @@ class Summer {
         const int i = (first + n) * Traits::kHeads / 2 + j;
         chains[j % 4] = Summand::add(chains[j % 4], dots[i], factors_[i / 4 * 2 + i % 2], params_.operand);
       }
-      of_query[n] = exchange(chains[0] + chains[1], chains[2] + chains[3], 1);
+      of_query[n] = exchange_sums(chains[0] + chains[1], chains[2] + chains[3], 1);
     }
-    return exchange(of_query[0], of_query[1], 2);
+    return exchange_sums(of_query[0], of_query[1], 2);
   }
 
   const SumHeadsParams& params_;
   SharedPlan<Traits>& shared_;
-  const Item item_;
+  const Item<Traits> item_;
   const int warpgroup_;
   const int group_;
   float factors_[Traits::kColumns / 4];  // of this thread's columns
@@ -259,16 +205,10 @@ __global__ __launch_bounds__(Traits::kThreads, Traits::kBlocksPerSm) void indexe
                 Traits::kSharedBytes <= kMaxSharedBytes);
   auto& shared = shared_plan<SharedPlan<Traits>>();
 
-  // The last queries go first, since they tend to have the most keys.
-  const int block = gridDim.x - 1 - blockIdx.x;
-  const int first_query = block / params.splits * Traits::kBlockQueries;
-  const KeyList list(params.visible, first_query);
-  const Span columns = Traits::kGathers ? list.columns() : cover_ranges(params, shared, first_query);
-  const int all_tiles = ceil_div(columns.size(), kIndexerKeys);
-  const int tiles_per_split = ceil_div(all_tiles, params.splits);
-  const int first_tile = block % params.splits * tiles_per_split;
-  const Item item{first_query, columns.begin + first_tile * kIndexerKeys,
-                  uniform(smaller(tiles_per_split, all_tiles - first_tile))};
+  Item<Traits> item(params);
+  const KeyList list(params.visible, item.first_query);
+  item.take_share(params,
+                  Traits::kGathers ? list.columns() : cover_ranges(params, item.first_query, shared.ranges));
   if (item.tiles <= 0) return;
 
   if (threadIdx.x == 0) {

@@ -170,8 +170,7 @@ class QueryWarpgroup {
     multiply_with_keys<round_up(Traits::kKeyDim, 16)>(scores, shared_.q, tile);
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      // The product is rounded as in the forward's LSE, so that huge scores still cancel.
-      scores[i] = min_or_nan(__fmul_rn(scores[i], params_.forward.scale) - lse_[scores.half_of(i)], 0.f);
+      scores[i] = log_weight(scores[i], params_.forward.scale, lse_[scores.half_of(i)]);
     }
     if (keys_left < kMlaKeys) mask_from(scores, {keys_left, keys_left});
 #pragma unroll

@@ -19,13 +19,7 @@ struct MlaTraits {
 /// Each four lanes of a warpgroup hold two heads of an accumulator.
 __device__ inline int quad_index() { return threadIdx.x % kWarpgroupThreads / 4; }
 
-/// What follows from the result is computed where it is used, not held in registers over a loop.
-__device__ inline u32 anew(u32 value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-/// The same for the addresses within a tile.
+/// Like `anew` of a number, for the addresses within a tile.
 template <int kRows, int kColumns>
 __device__ Tile<kRows, kColumns>& anew(Tile<kRows, kColumns>& tile) {
   return (&tile)[anew(0)];
@@ -117,7 +111,7 @@ class WarpKeys {
         const int column = panel * kPanelColumns;
         const bool is_inside =
             column + kPanelColumns <= Traits::kKeyDim || column + 8 * chunk < Traits::kKeyDim;
-        gather_chunk(to + panel * MlaPanel::kBytes, from + column, key >= 0 && is_inside);
+        copy_chunk(to + panel * MlaPanel::kBytes, from + column, key >= 0 && is_inside);
       }
     }
   }

@@ -14,37 +14,14 @@ inline constexpr int kMlaKeys = 64;
 inline constexpr int kMlaWarpKeys = 16;
 
 inline constexpr int kMlaThreads = 3 * kWarpgroupThreads;
-/// The small kernels give each query, or each key, a warp.
+/// `mla_convert_table` gives each key a warp.
 inline constexpr int kMlaHelperWarps = 4;
-
-/// The keys that one query sees, all of them within the table.
-struct alignas(16) UsedKeys {
-  const int* list;  // null: the keys from `first` on
-  int first;
-  int count;
-};
-
-struct MlaListKeysParams {
-  VisibleKeys visible;
-  UsedKeys* used;  // [query]
-  int* compacted;  // [query, slot]: room for the rows of indices that have gaps
-  int queries;
-};
-
-/// Results with axes [query, head, channel].
-struct MlaRows {
-  u16* data;
-  i64 query_stride;
-  i64 head_stride;
-
-  constexpr u16* row(int query, int head) const { return data + query * query_stride + head * head_stride; }
-};
 
 struct MlaParams {
   TensorMap q;
   TensorMap kv_map;
   RowTable kv;
-  MlaRows out;
+  HeadRows out;
   float* lse;         // [query, head]
   const float* sink;  // may be null
   const UsedKeys* used;
@@ -75,7 +52,7 @@ struct MlaTable {
 struct MlaBackwardParams {
   MlaParams forward;
   TensorMap dout;
-  MlaRows dq;
+  HeadRows dq;
   MlaTable dkv;
   const float* dlse;  // may be null
   float* dsink;       // [head, query]; may be null

@@ -1,41 +1,15 @@
 // Barriers, and the rings of buffers that warps hand to one another through them.
-//
-// With FOVEAL_WATCHDOG defined, a wait that lasts for seconds traps instead of hanging.
 #pragma once
 
-#include "common/warp.cuh"
+#include "common/block.cuh"
 
 namespace foveal::hopper {
-
-__device__ inline u32 shared_address(const void* pointer) {
-  return static_cast<u32>(__cvta_generic_to_shared(pointer));
-}
-
-/// The block's dynamic shared memory, laid out as `Plan`.
-template <class Plan>
-__device__ Plan& shared_plan() {
-  extern __shared__ __align__(1024) unsigned char shared_bytes[];
-  return *reinterpret_cast<Plan*>(shared_bytes);
-}
 
 /// True in one lane of a converged warp.
 __device__ inline bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
-}
-
-template <class Condition>
-__device__ void spin_until(Condition holds) {
-#ifdef FOVEAL_WATCHDOG
-  const u32 start = clock();
-  while (!holds()) {
-    if (static_cast<u32>(clock()) - start > 0xc0000000u) __trap();
-  }
-#else
-  while (!holds()) {
-  }
-#endif
 }
 
 /// An mbarrier. A phase ends when its arrivals, and the bytes that they announced, are all in.
@@ -170,24 +144,6 @@ __device__ inline void fence_shared_for_async() {
 
 /// Orders ordinary accesses to global memory with those of the copy engine, both ways.
 __device__ inline void fence_global_for_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
-/// Named barriers; number 0 is __syncthreads().
-__device__ inline void named_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-__device__ inline void named_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-/// Counters in global memory, through which blocks order their work.
-__device__ inline int load_acquire(const int* counter) {
-  int value;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
-  return value;
-}
-__device__ inline void increment_release(int* counter) {
-  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
-}
 
 /// Moves registers between the warpgroups of a block. Every thread of the warpgroup calls it.
 template <int kRegisters>

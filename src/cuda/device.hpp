@@ -10,17 +10,19 @@
 
 namespace foveal::cuda {
 
-/// The properties of a GPU that can run the Hopper kernels.
-inline const runtime::DeviceProperties& hopper_properties(Device device) {
-  const runtime::DeviceProperties& properties = runtime::device_properties(device);
-  if (properties.compute_capability != 90) {
-    throw RuntimeError("foveal's GPU kernels need compute capability 9.0 (Hopper), but " + to_string(device) +
-                       " is " + properties.name + " with " +
-                       std::to_string(properties.compute_capability / 10) + "." +
-                       std::to_string(properties.compute_capability % 10));
-  }
-  return properties;
-}
+/// The kernels of `kernels/hopper` or of `kernels/portable`.
+enum class Backend { kHopper, kPortable };
+
+/// The best back end for a compute capability, or the one that FOVEAL_GPU_BACKEND names.
+Backend backend_for(int compute_capability);
+
+struct Gpu {
+  /// Throws RuntimeError if the GPU or its driver is too old.
+  explicit Gpu(Device device);
+
+  const runtime::DeviceProperties& properties;
+  Backend backend;
+};
 
 /// A number of work items, which kernels count in 32 bits.
 inline int checked_items(std::int64_t items) {
@@ -29,5 +31,7 @@ inline int checked_items(std::int64_t items) {
   }
   return static_cast<int>(items);
 }
+
+inline int size(const TensorView& tensor, int axis) { return static_cast<int>(tensor.size(axis)); }
 
 }  // namespace foveal::cuda

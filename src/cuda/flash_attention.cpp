@@ -5,7 +5,7 @@
 #include "cuda/device.hpp"
 #include "cuda/flash_kernels.hpp"
 #include "cuda/sequence_layout.hpp"
-#include "hopper/flash_params.hpp"
+#include "portable/flash_params.hpp"
 #include "runtime/memory.hpp"
 
 namespace foveal::cuda {
@@ -18,7 +18,41 @@ using ops::FlashAttentionProblem;
 // before.
 constexpr int kOrderSlack = 4;
 
-int size(const TensorView& tensor, int axis) { return static_cast<int>(tensor.size(axis)); }
+ForwardKernel forward_kernel(Backend backend, const HeadFormat& format, ScoreForm form) {
+  return (backend == Backend::kHopper ? hopper_forward_kernel : portable_forward_kernel)(format, form);
+}
+
+BackwardPlan backward_plan(Backend backend, const HeadFormat& format, bool capped) {
+  return (backend == Backend::kHopper ? hopper_backward_plan : portable_backward_plan)(format, capped);
+}
+
+runtime::KernelSpec prepare_kernel(const HeadFormat& format) {
+  return {"common/flash_prepare.cuh",
+          instantiate("foveal::flash_prepare", format.dtype, round_up(format.value_dim, 64))};
+}
+
+runtime::KernelSpec mark_selection_kernel() {
+  return {"common/selection_bits.cuh", "foveal::mark_selection"};
+}
+
+runtime::KernelSpec sum_partials_kernel(DType dtype) {
+  return {"common/sum_partials.cuh", instantiate("foveal::sum_partials", dtype)};
+}
+
+/// Calls `launch(input)`, where `input(tensor, tile_rows)` is how the back end's kernels reach a tensor.
+template <class Launch>
+void with_inputs(Backend backend, const SequenceLayout& layout, Launch launch) {
+  if (backend == Backend::kHopper) {
+    launch([&](const TensorView& tensor, int tile_rows) { return layout.bounded_map(tensor, tile_rows); });
+  } else {
+    launch([](const TensorView& tensor, int /*tile_rows*/) { return head_tensor(tensor); });
+  }
+}
+
+/// Hopper's blocks stay resident and draw their items. A portable block has one.
+int blocks_for(const Gpu& gpu, int items) {
+  return gpu.backend == Backend::kHopper ? std::min(items, gpu.properties.multiprocessors) : items;
+}
 
 HeadFormat format_of(const FlashAttentionProblem& problem) {
   return {problem.q.dtype(), size(problem.q, 3), size(problem.v, 3), problem.selected.has_value()};
@@ -36,11 +70,6 @@ ScoreForm form_of(const FlashAttentionProblem& problem) {
 ScoreScales scales_of(const FlashAttentionProblem& problem) {
   if (problem.softcap > 0) return {problem.scale / problem.softcap, problem.softcap};
   return problem.scale > 0 ? ScoreScales{1, problem.scale} : ScoreScales{problem.scale, 1};
-}
-
-template <class T>
-T* data_or_null(const std::optional<TensorView>& tensor) {
-  return tensor ? tensor->data_as<T>() : nullptr;
 }
 
 /// The bit mask of a problem's selected keys, if it has any.
@@ -87,9 +116,9 @@ class Selection {
 
 /// Into how many work items the query heads of one key head are divided. One is best, since dK and dV then
 /// need no second pass, unless that leaves too few items to balance.
-int items_per_key_head(const FlashAttentionProblem& problem, int multiprocessors) {
+int items_per_key_head(const FlashAttentionProblem& problem, int tile_keys, int multiprocessors) {
   const int group = size(problem.q, 2) / size(problem.k, 2);
-  const std::int64_t items = problem.k.numel() / problem.k.size(3) / hopper::kBackwardKeys;
+  const std::int64_t items = problem.k.numel() / problem.k.size(3) / tile_keys;
   // The items of a dense causal batch come in every length, so fewer of them will do.
   const bool is_graded = !problem.packed && problem.window_right == 0;
   const int enough = is_graded ? 7 * multiprocessors / 4 : 3 * multiprocessors;
@@ -106,21 +135,21 @@ class Backward {
         problem_(problem),
         inputs_(problem.forward),
         device_(inputs_.q.device()),
-        multiprocessors_(hopper_properties(device_).multiprocessors),
+        gpu_(device_),
+        multiprocessors_(gpu_.properties.multiprocessors),
         format_(format_of(inputs_)),
-        layout_(inputs_, kQueryTileRows, hopper::kBackwardKeys),
+        plan_(backward_plan(gpu_.backend, format_, inputs_.softcap > 0)),
+        layout_(inputs_, kQueryTileRows, plan_.tile_keys),
         heads_(size(inputs_.q, 2)),
         key_heads_(size(inputs_.k, 2)),
-        parts_(items_per_key_head(inputs_, multiprocessors_)),
+        parts_(items_per_key_head(inputs_, plan_.tile_keys, multiprocessors_)),
         query_items_(checked_items(std::int64_t{layout_.sequences().query_tiles} * heads_)),
         key_items_(checked_items(std::int64_t{layout_.sequences().key_tiles} * key_heads_ * parts_)),
-        passes_(backward_kernels(format_, inputs_.softcap > 0)),
-        selection_(context, inputs_, layout_.sequences(), hopper::kBackwardKeys) {
-    const std::int64_t sum_size =
-        std::int64_t{kQueryTileRows} * round_up(format_.head_dim, hopper::kPanelColumns);
+        selection_(context, inputs_, layout_.sequences(), plan_.tile_keys) {
     stats_ = scratch({query_items_, sizeof(QueryTileStats)}, DType::kUInt8);
-    tickets_ = scratch({std::ssize(passes_)}, DType::kInt32);
-    if (layout_.shared_query_tiles() > 0) sums_ = scratch({layout_.shared_query_tiles(), heads_, sum_size});
+    tickets_ = scratch({std::ssize(plan_.passes)}, DType::kInt32);
+    if (has_sums())
+      sums_ = scratch({layout_.shared_query_tiles(), heads_, kQueryTileRows, plan_.sum_columns});
     if (problem.dsink) dsink_by_tile_ = scratch({heads_, layout_.sequences().query_tiles});
     if (parts_ > 1) {
       dk_parts_ = parts_of(problem.dk);
@@ -132,7 +161,7 @@ class Backward {
     layout_.plan_packed(context_, tickets_.data_as<int>());
     selection_.mark(layout_.sequences(), /*is_backward=*/true);
     prepare();
-    for (int pass = 0; pass < std::ssize(passes_); ++pass) run_pass(pass);
+    with_inputs(gpu_.backend, layout_, [&](auto input) { run_passes(input); });
     if (parts_ > 1) {
       add_parts(dk_parts_, problem_.dk);
       add_parts(dv_parts_, problem_.dv);
@@ -144,6 +173,8 @@ class Backward {
   Tensor scratch(const Dims& shape, DType dtype = DType::kFloat32) const {
     return runtime::allocate_scratch(context_, shape, dtype, device_);
   }
+
+  bool has_sums() const { return layout_.shared_query_tiles() > 0; }
 
   Tensor parts_of(const TensorView& grad) const {
     return scratch({grad.size(0), grad.size(1), grad.size(2) * parts_, grad.size(3)});
@@ -171,14 +202,14 @@ class Backward {
                     {.blocks = query_items_, .threads = kPrepareThreads}, &params);
   }
 
-  Schedule schedule(int pass) const {
+  Schedule schedule() const {
     // More heads in a group put more time between the items of one head, which have to wait for one another.
     // Narrow heads need that, and leave room for it in L2.
     const bool is_narrow = format_.head_dim + format_.value_dim <= 128;
     // Items of one head share Q, dO and the sums in L2 only if they start together. Causal items of single
     // heads end so close together that they do anyway.
     const bool starts_apart = heads_ > key_heads_ || inputs_.window_right > 0;
-    return {.ticket = tickets_.data_as<int>() + pass,
+    return {.ticket = tickets_.data_as<int>(),
             .heads = key_heads_ * parts_,
             .group_tiles = (is_narrow && problem_.deterministic ? 4 : 2) * multiprocessors_,
             .last_group_tiles = 4 * multiprocessors_,
@@ -186,20 +217,18 @@ class Backward {
             .run = starts_apart ? 4 : 1};
   }
 
-  void run_pass(int pass) const {
-    const BackwardKernel& kernel = passes_[pass];
-    const hopper::FlashBackwardParams params = {
-        .q = layout_.bounded_map(inputs_.q, kernel.step_rows),
-        .k = layout_.bounded_map(inputs_.k, hopper::kBackwardKeys),
-        .v = layout_.bounded_map(inputs_.v, hopper::kBackwardKeys),
-        .dout = layout_.bounded_map(problem_.dout, kernel.step_rows),
+  template <class Input>
+  void run_passes(Input input) const {
+    FlashBackwardParams<decltype(input(inputs_.q, 0))> params = {
+        .k = input(inputs_.k, plan_.tile_keys),
+        .v = input(inputs_.v, plan_.tile_keys),
         .dq = head_tensor(problem_.dq),
         .dk = head_tensor(parts_ > 1 ? dk_parts_ : problem_.dk),
         .dv = head_tensor(parts_ > 1 ? dv_parts_ : problem_.dv),
         .stats = stats_.data_as<QueryTileStats>(),
         .sums = sums_.data_as<float>(),
         .sequences = layout_.sequences(),
-        .schedule = schedule(pass),
+        .schedule = schedule(),
         .band = band_of(inputs_),
         .selection = selection_.bits(),
         .scales = scales_of(inputs_),
@@ -211,11 +240,17 @@ class Backward {
         .writes_partials = parts_ > 1,
         .order_slack = problem_.deterministic ? 0 : kOrderSlack,
     };
-    runtime::launch(context_, device_, kernel.spec,
-                    {.blocks = std::min(key_items_, multiprocessors_),
-                     .threads = hopper::kBackwardThreads,
-                     .shared_bytes = hopper::kMaxSharedBytes},
-                    &params);
+    const bool must_finish = plan_.finish && has_sums();
+    if (must_finish) runtime::fill(context_, sums_, 0);
+    for (const BackwardKernel& pass : plan_.passes) {
+      params.q = input(inputs_.q, pass.step_rows);
+      params.dout = input(problem_.dout, pass.step_rows);
+      runtime::launch(context_, device_, pass.spec,
+                      {blocks_for(gpu_, key_items_), plan_.threads, pass.shared_bytes}, &params);
+      ++params.schedule.ticket;
+    }
+    if (must_finish)
+      runtime::launch(context_, device_, *plan_.finish, {query_items_, portable::kFinishThreads}, &params);
   }
 
   void add_parts(const TensorView& parts, const TensorView& total) const {
@@ -238,15 +273,16 @@ class Backward {
   const FlashAttentionGradProblem& problem_;
   const FlashAttentionProblem& inputs_;
   Device device_;
+  Gpu gpu_;
   int multiprocessors_;
   HeadFormat format_;
+  BackwardPlan plan_;
   SequenceLayout layout_;
   int heads_;
   int key_heads_;
   int parts_;
   int query_items_;
   int key_items_;
-  std::vector<BackwardKernel> passes_;
   Selection selection_;
 
   Tensor stats_;
@@ -261,15 +297,17 @@ class Backward {
 
 void flash_attention_forward(const Context& context, const FlashAttentionProblem& problem) {
   const Device device = problem.q.device();
-  const int multiprocessors = hopper_properties(device).multiprocessors;
-  const ForwardKernel kernel = forward_kernel(format_of(problem), form_of(problem));
+  const Gpu gpu(device);
+  const int multiprocessors = gpu.properties.multiprocessors;
+  const ForwardKernel kernel = forward_kernel(gpu.backend, format_of(problem), form_of(problem));
   const int heads = size(problem.q, 2);
   const int heads_per_kv = heads / size(problem.k, 2);
   SequenceLayout layout(problem, kernel.tile_queries);
   const int items = checked_items(std::int64_t{layout.sequences().query_tiles} * heads);
+  const int blocks = blocks_for(gpu, items);
 
   Tensor ticket;
-  if (problem.packed || items > multiprocessors) {
+  if (problem.packed || items > blocks) {
     ticket = runtime::allocate_scratch(context, {1}, DType::kInt32, device);
     if (problem.packed) {
       layout.plan_packed(context, ticket.data_as<int>());
@@ -281,42 +319,44 @@ void flash_attention_forward(const Context& context, const FlashAttentionProblem
   const Selection selection(context, problem, layout.sequences(), kernel.tile_keys);
   selection.mark(layout.sequences(), /*is_backward=*/false);
 
-  const hopper::FlashForwardParams params = {
-      .q = layout.bounded_map(problem.q, kernel.tile_queries),
-      .k = layout.bounded_map(problem.k, kernel.tile_keys),
-      .v = layout.bounded_map(problem.v, kernel.tile_keys),
-      .out = head_tensor(problem.out),
-      .lse = problem.lse.data_as<float>(),
-      .sink = data_or_null<float>(problem.sink),
-      .sequences = layout.sequences(),
-      .schedule = {.ticket = ticket.data_as<int>(),
-                   .heads = heads,
-                   .group_tiles = multiprocessors,
-                   .last_group_tiles = 3 * multiprocessors,
-                   .group_multiple = heads_per_kv,
-                   .run = 1},
-      .band = band_of(problem),
-      .selection = selection.bits(),
-      .scales = scales_of(problem),
-      .heads_per_kv = heads_per_kv,
-      .value_dim = size(problem.v, 3),
-  };
-  runtime::launch(context, device, kernel.spec,
-                  {.blocks = std::min(items, multiprocessors),
-                   .threads = kernel.threads,
-                   .shared_bytes = hopper::kMaxSharedBytes},
-                  &params);
+  with_inputs(gpu.backend, layout, [&](auto input) {
+    const FlashForwardParams<decltype(input(problem.q, 0))> params = {
+        .q = input(problem.q, kernel.tile_queries),
+        .k = input(problem.k, kernel.tile_keys),
+        .v = input(problem.v, kernel.tile_keys),
+        .out = head_tensor(problem.out),
+        .lse = problem.lse.data_as<float>(),
+        .sink = data_or_null<float>(problem.sink),
+        .sequences = layout.sequences(),
+        .schedule = {.ticket = ticket.data_as<int>(),
+                     .heads = heads,
+                     .group_tiles = multiprocessors,
+                     .last_group_tiles = 3 * multiprocessors,
+                     .group_multiple = heads_per_kv,
+                     .run = 1},
+        .band = band_of(problem),
+        .selection = selection.bits(),
+        .scales = scales_of(problem),
+        .heads_per_kv = heads_per_kv,
+        .head_dim = size(problem.q, 3),
+        .value_dim = size(problem.v, 3),
+    };
+    runtime::launch(context, device, kernel.spec, {blocks, kernel.threads, kernel.shared_bytes}, &params);
+  });
 }
 
 void flash_attention_backward(const Context& context, const FlashAttentionGradProblem& problem) {
   Backward(context, problem).run();
 }
 
-std::vector<runtime::KernelSpec> flash_attention_kernels(const HeadFormat& format, bool softcap) {
+std::vector<runtime::KernelSpec> flash_attention_kernels(Backend backend, const HeadFormat& format,
+                                                         bool softcap) {
   std::vector<runtime::KernelSpec> kernels = {
-      forward_kernel(format, softcap ? ScoreForm::kCapped : ScoreForm::kPlain).spec, prepare_kernel(format),
-      sum_partials_kernel(format.dtype), SequenceLayout::plan_kernel()};
-  for (const BackwardKernel& pass : backward_kernels(format, softcap)) kernels.push_back(pass.spec);
+      forward_kernel(backend, format, softcap ? ScoreForm::kCapped : ScoreForm::kPlain).spec,
+      prepare_kernel(format), sum_partials_kernel(format.dtype), SequenceLayout::plan_kernel()};
+  const BackwardPlan plan = backward_plan(backend, format, softcap);
+  for (const BackwardKernel& pass : plan.passes) kernels.push_back(pass.spec);
+  if (plan.finish) kernels.push_back(*plan.finish);
   if (format.selects) kernels.push_back(mark_selection_kernel());
   return kernels;
 }

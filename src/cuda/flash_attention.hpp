@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cuda/device.hpp"
 #include "cuda/flash_kernels.hpp"
 #include "ops/flash_attention_problem.hpp"
 #include "runtime/kernel.hpp"
@@ -14,6 +15,7 @@ void flash_attention_backward(const Context& context, const ops::FlashAttentionG
 
 /// The kernels that the two calls launch for such inputs and a positive scale, whatever the lengths, masks
 /// and strides.
-std::vector<runtime::KernelSpec> flash_attention_kernels(const HeadFormat& format, bool softcap);
+std::vector<runtime::KernelSpec> flash_attention_kernels(Backend backend, const HeadFormat& format,
+                                                         bool softcap);
 
 }  // namespace foveal::cuda

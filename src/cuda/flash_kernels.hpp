@@ -1,10 +1,12 @@
 // Which instantiation of each flash attention kernel serves an element type and a pair of head sizes.
 #pragma once
 
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "common/scores.hpp"
-#include "foveal/tensor.hpp"
+#include "common/flash_params.hpp"
+#include "cuda/kernel_names.hpp"
 #include "runtime/kernel.hpp"
 
 namespace foveal::cuda {
@@ -14,11 +16,21 @@ struct HeadFormat {
   int head_dim;
   int value_dim;
   bool selects = false;  // whether a bit mask narrows the visible keys
+
+  /// The widths that the tensor cores work on. Loads fill the rest with zeros.
+  HeadFormat padded(int multiple) const {
+    return {dtype, round_up(head_dim, multiple), round_up(value_dim, multiple), selects};
+  }
 };
+
+// A thread needs one register for every 2 columns of its sums, and every 4 of a left operand.
+constexpr int sum_registers(int columns) { return columns / 2; }
+constexpr int operand_registers(int columns) { return columns / 4; }
 
 struct ForwardKernel {
   runtime::KernelSpec spec;
   int threads;
+  int shared_bytes;
   int tile_queries;
   int tile_keys;
 };
@@ -26,15 +38,24 @@ struct ForwardKernel {
 struct BackwardKernel {
   runtime::KernelSpec spec;
   int step_rows;
+  int shared_bytes;
 };
 
-ForwardKernel forward_kernel(const HeadFormat& format, ScoreForm form);
+struct BackwardPlan {
+  std::vector<BackwardKernel> passes;
+  int threads;
+  int tile_keys;
+  int sum_columns;  // of a row of dQ in its fp32 sum
+  /// Rounds the sums of dQ, which must then be zero at first. Without it, the passes begin and end them.
+  std::optional<runtime::KernelSpec> finish;
+};
 
-/// One kernel for each pass.
-std::vector<BackwardKernel> backward_kernels(const HeadFormat& format, bool capped);
+ForwardKernel hopper_forward_kernel(const HeadFormat& format, ScoreForm form);
+BackwardPlan hopper_backward_plan(const HeadFormat& format, bool capped);
 
-runtime::KernelSpec prepare_kernel(const HeadFormat& format);
-runtime::KernelSpec mark_selection_kernel();
-runtime::KernelSpec sum_partials_kernel(DType dtype);
+ForwardKernel portable_forward_kernel(const HeadFormat& format, ScoreForm form);
+BackwardPlan portable_backward_plan(const HeadFormat& format, bool capped);
+
+inline std::string spell(ScoreForm form) { return enumerator("foveal::ScoreForm", form); }
 
 }  // namespace foveal::cuda

@@ -3,34 +3,18 @@
 #include <algorithm>
 #include <limits>
 
-#include "cuda/device.hpp"
+#include "cuda/indexer_kernels.hpp"
 #include "cuda/kernel_names.hpp"
 #include "cuda/key_tables.hpp"
-#include "hopper/indexer_params.hpp"
 #include "runtime/memory.hpp"
-#include "runtime/tensor_map.hpp"
 
 namespace foveal::cuda {
 namespace {
 
-using hopper::HeadTerm;
-using hopper::kIndexerKeys;
-using hopper::kPanelColumns;
-using hopper::SumHeadsPlan;
 using runtime::KernelSpec;
 
 /// The most memory that a selection takes for the scores of a chunk of queries.
 constexpr std::int64_t kSelectionBytes = std::int64_t{576} << 20;
-
-int size(const TensorView& tensor, int axis) { return static_cast<int>(tensor.size(axis)); }
-
-KernelSpec sum_heads_kernel(DType dtype, HeadTerm term, const SumHeadsPlan& plan) {
-  const char* term_name = term == HeadTerm::kWeightedRelu ? "foveal::hopper::HeadTerm::kWeightedRelu"
-                                                          : "foveal::hopper::HeadTerm::kProbability";
-  const auto traits =
-      instantiate("foveal::hopper::SumHeadsTraits", dtype, term_name, plan.depth, plan.heads, plan.gathers);
-  return {"hopper/indexer_sum_heads.cuh", instantiate("foveal::hopper::indexer_sum_heads", traits)};
-}
 
 KernelSpec select_kernel() {
   return {"common/indexer_select.cuh", instantiate("foveal::indexer_select", kSelectThreads)};
@@ -41,12 +25,7 @@ KernelSpec divergence_kernel() {
 }
 
 KernelSpec bound_kernel(DType dtype) {
-  return {"hopper/indexer_bound.cuh", instantiate("foveal::hopper::indexer_bound", dtype)};
-}
-
-KernelSpec backward_kernel(DType dtype, int depth, bool deterministic) {
-  return {"hopper/indexer_backward.cuh",
-          instantiate("foveal::hopper::indexer_backward", dtype, depth, deterministic)};
+  return {"common/indexer_bound.cuh", instantiate("foveal::indexer_bound", dtype)};
 }
 
 float floor_of(const ops::IndexerScores& scores) {
@@ -61,10 +40,6 @@ Tensor allocate_scores(const Context& context, std::int64_t queries, std::int64_
                                    device);
 }
 
-TensorMap query_map(const TensorView& q, int queries, int heads) {
-  return runtime::make_tensor_map(q.unsqueeze(0), {1, queries, heads, kPanelColumns});
-}
-
 /// The arguments of a sum over heads, for every query and each key that it sees.
 struct HeadSum {
   HeadTerm term;
@@ -74,37 +49,24 @@ struct HeadSum {
   float operand;
   VisibleKeys visible;
   int most_unsummed = 0;
+
+  SumHeadsKernel kernel(const Gpu& gpu) const {
+    return {gpu.backend, {q.dtype(), term, size(q, 1), size(q, 2), visible.indices != nullptr}};
+  }
 };
 
 void sum_heads(const Context& context, const HeadSum& sum, const TensorView& result) {
-  const Device device = sum.q.device();
-  const int queries = size(sum.q, 0);
-  const int heads = size(sum.q, 1);
-  const auto plan = SumHeadsPlan::of(size(sum.q, 2), heads, sum.visible.indices != nullptr);
-
-  // Blocks share their queries' keys only to make up a few waves, and never take fewer than 16 tiles.
-  const int query_blocks = ceil_div(queries, plan.block_queries());
-  const int wanted_blocks = 4 * hopper_properties(device).multiprocessors * plan.blocks_per_sm();
-  const int columns = plan.gathers ? sum.visible.slots : sum.visible.keys;
-  const int splits = std::clamp(columns / (16 * kIndexerKeys), 1, ceil_div(wanted_blocks, query_blocks));
-
-  hopper::SumHeadsParams params{
-      .q = query_map(sum.q, plan.queries(), plan.heads),
-      .k = runtime::make_tensor_map(sum.k.unsqueeze(0).unsqueeze(0), {1, 1, kIndexerKeys, kPanelColumns}),
-      .keys = row_table(sum.k),
-      .visible = sum.visible,
-      .sums = matrix_of(result),
-      .factors = sum.factors.data_as<float>(),
-      .operand = sum.operand,
-      .queries = queries,
-      .heads = heads,
-      .first_head = 0,
-      .splits = splits,
-      .most_unsummed = sum.most_unsummed};
-  const KernelSpec kernel = sum_heads_kernel(sum.q.dtype(), sum.term, plan);
-  const runtime::LaunchShape shape{std::int64_t{query_blocks} * splits, plan.threads(), plan.shared_bytes()};
-  for (; params.first_head < heads; params.first_head += plan.heads)
-    runtime::launch(context, device, kernel, shape, &params);
+  const Gpu gpu(sum.q.device());
+  const SumHeadsParams params{.q = head_rows(sum.q),
+                              .keys = row_table(sum.k),
+                              .visible = sum.visible,
+                              .sums = matrix_of(result),
+                              .factors = sum.factors.data_as<float>(),
+                              .operand = sum.operand,
+                              .queries = size(sum.q, 0),
+                              .heads = size(sum.q, 1),
+                              .most_unsummed = sum.most_unsummed};
+  sum.kernel(gpu).launch(context, gpu, params, sum.q, sum.k);
 }
 
 /// The scores of the queries `begin <= t < end`.
@@ -118,36 +80,33 @@ HeadSum scores_of(const ops::IndexerScores& scores, std::int64_t begin, std::int
 }
 
 /// As many queries as have room for their scores: whole waves of blocks, where there is a choice.
-std::int64_t selection_chunk(const TensorView& index_q, std::int64_t keys, int multiprocessors) {
+std::int64_t selection_chunk(const HeadSum& all) {
   const std::int64_t fitting =
-      std::max<std::int64_t>(kSelectionBytes / 4 / round_up<std::int64_t>(keys, 8), 1);
-  if (index_q.size(0) <= fitting) return index_q.size(0);
-  const int wave =
-      multiprocessors * SumHeadsPlan::of(size(index_q, 2), size(index_q, 1), false).block_queries();
+      std::max<std::int64_t>(kSelectionBytes / 4 / round_up<std::int64_t>(all.k.size(0), 8), 1);
+  if (all.q.size(0) <= fitting) return all.q.size(0);
+  const Gpu gpu(all.q.device());
+  const int wave = gpu.properties.multiprocessors * all.kernel(gpu).block_queries();
   return fitting < wave ? fitting : fitting / wave * wave;
 }
 
 }  // namespace
 
 void check_indexer_sizes(std::int64_t index_heads, std::int64_t index_dim) {
-  ops::check_between("on a GPU, the number of heads of index_q", index_heads, 1, hopper::kIndexerHeads);
-  ops::check_multiple("on a GPU, the last size of index_q and index_k", index_dim, 8,
-                      hopper::kIndexerMaxDepth);
+  ops::check_between("on a GPU, the number of heads of index_q", index_heads, 1, kIndexerHeads);
+  ops::check_multiple("on a GPU, the last size of index_q and index_k", index_dim, 8, kIndexerMaxDepth);
 }
 
 void check_indexer_target_width(std::int64_t width) {
-  ops::check_multiple("on a GPU, the last size of q and kv", width, 8, SumHeadsPlan::kMaxDepth);
+  ops::check_multiple("on a GPU, the last size of q and kv", width, 8, kTargetMaxDepth);
 }
 
 void indexer_topk(const Context& context, const ops::IndexerTopkProblem& problem) {
   const Device device = problem.indices.device();
-  const int multiprocessors = hopper_properties(device).multiprocessors;
   const int topk = size(problem.indices, 1);
   const std::int64_t queries = problem.indices.size(0);
   const std::int64_t keys = problem.scores.index_k.size(0);
   const bool needs_scores = keys > topk;
-  const std::int64_t chunk =
-      needs_scores ? selection_chunk(problem.scores.index_q, keys, multiprocessors) : queries;
+  const std::int64_t chunk = needs_scores ? selection_chunk(scores_of(problem.scores, 0, queries)) : queries;
   const Tensor scores = needs_scores ? allocate_scores(context, chunk, keys, device) : Tensor();
 
   // The one chunk that is not full takes the first queries, which tend to have the fewest keys.
@@ -184,45 +143,41 @@ void indexer_loss_backward(const Context& context, const ops::IndexerLossGradPro
   const TensorView& q = problem.scores.index_q;
   const TensorView& k = problem.scores.index_k;
   const Device device = q.device();
-  hopper_properties(device);
+  const Gpu gpu(device);
   const SummedTable dk(context, problem.dindex_k, q.size(0), problem.deterministic);
-  const hopper::IndexerBackwardParams params{
-      .q_map = query_map(q, 1, hopper::kIndexerHeads),
-      .q = {q.data_as<u16>(), q.stride(0), q.stride(1)},
-      .keys = row_table(k),
-      .visible = visible_keys(problem.scores.keys, k.size(0)),
-      .dscores = matrix_of(problem.dscores),
-      .weights = problem.scores.weights.data_as<float>(),
-      .dloss = problem.dloss.data_as<float>(),
-      .floor = floor_of(problem.scores),
-      .heads = size(q, 1),
-      .dq = {problem.dindex_q.data_as<u16>(), problem.dindex_q.stride(0), problem.dindex_q.stride(1)},
-      .dweights = problem.dweights.data_as<float>(),
-      .dk = dk.sums()};
+  const IndexerBackwardParams params{.q = head_rows(q),
+                                     .keys = row_table(k),
+                                     .visible = visible_keys(problem.scores.keys, k.size(0)),
+                                     .dscores = matrix_of(problem.dscores),
+                                     .weights = problem.scores.weights.data_as<float>(),
+                                     .dloss = problem.dloss.data_as<float>(),
+                                     .floor = floor_of(problem.scores),
+                                     .heads = size(q, 1),
+                                     .dq = head_rows(problem.dindex_q),
+                                     .dweights = problem.dweights.data_as<float>(),
+                                     .dk = dk.sums()};
 
+  dk.begin();
   if (problem.deterministic) {
-    constexpr int kThreads = hopper::kIndexerBoundThreads;
+    constexpr int kThreads = kIndexerBoundThreads;
     runtime::launch(context, device, bound_kernel(q.dtype()), {ceil_div(size(q, 0), kThreads / 32), kThreads},
                     &params);
   }
-  const int depth = round_up(size(q, 2), 16);
-  runtime::launch(context, device, backward_kernel(q.dtype(), depth, problem.deterministic),
-                  {q.size(0), hopper::kWarpgroupThreads, hopper::indexer_backward_shared_bytes(depth)},
-                  &params);
+  launch_indexer_backward(context, gpu, params, q);
   dk.settle();
 }
 
-std::vector<KernelSpec> indexer_kernels(DType dtype, int index_heads, int index_dim, int heads, int width) {
+std::vector<KernelSpec> indexer_kernels(Backend backend, DType dtype, int index_heads, int index_dim,
+                                        int heads, int width) {
   std::vector<KernelSpec> kernels{select_kernel(), divergence_kernel(), bound_kernel(dtype),
                                   SummedTable::settle_kernel()};
   for (const bool gathers : {false, true}) {
     kernels.push_back(
-        sum_heads_kernel(dtype, HeadTerm::kWeightedRelu, SumHeadsPlan::of(index_dim, index_heads, gathers)));
-    kernels.push_back(
-        sum_heads_kernel(dtype, HeadTerm::kProbability, SumHeadsPlan::of(width, heads, gathers)));
+        SumHeadsKernel(backend, {dtype, HeadTerm::kWeightedRelu, index_heads, index_dim, gathers}).spec());
+    kernels.push_back(SumHeadsKernel(backend, {dtype, HeadTerm::kProbability, heads, width, gathers}).spec());
   }
   for (const bool deterministic : {false, true})
-    kernels.push_back(backward_kernel(dtype, round_up(index_dim, 16), deterministic));
+    kernels.push_back(indexer_backward_kernel(backend, dtype, index_dim, deterministic));
   return kernels;
 }
 

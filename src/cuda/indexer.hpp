@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "cuda/device.hpp"
 #include "ops/indexer_problem.hpp"
 #include "runtime/kernel.hpp"
 
@@ -19,7 +20,7 @@ void indexer_loss_forward(const Context& context, const ops::IndexerLossProblem&
 void indexer_loss_backward(const Context& context, const ops::IndexerLossGradProblem& problem);
 
 /// Every kernel that the calls can launch for such inputs, whatever their lengths, keys and options.
-std::vector<runtime::KernelSpec> indexer_kernels(DType dtype, int index_heads, int index_dim, int heads,
-                                                 int width);
+std::vector<runtime::KernelSpec> indexer_kernels(Backend backend, DType dtype, int index_heads, int index_dim,
+                                                 int heads, int width);
 
 }  // namespace foveal::cuda

@@ -31,4 +31,10 @@ std::string instantiate(std::string_view name, const Arguments&... arguments) {
   return text += '>';
 }
 
+/// The source text of a value of the enumeration `type`.
+template <class Enum>
+std::string enumerator(std::string_view type, Enum value) {
+  return std::string(type) + '(' + std::to_string(static_cast<int>(value)) + ')';
+}
+
 }  // namespace foveal::cuda

@@ -23,6 +23,8 @@ RowTable row_table(const TensorView& rows) {
           static_cast<int>(rows.size(1))};
 }
 
+HeadRows head_rows(const TensorView& rows) { return {rows.data_as<u16>(), rows.stride(0), rows.stride(1)}; }
+
 SummedTable::SummedTable(const Context& context, const TensorView& table, std::int64_t sources,
                          bool deterministic)
     : context_(context),
@@ -35,9 +37,12 @@ SummedTable::SummedTable(const Context& context, const TensorView& table, std::i
             .columns = static_cast<int>(table.size(1))} {
   if (!deterministic) return;
   scratch_ = runtime::allocate_scratch(context, {table.numel() + 1}, DType::kInt64, device_);
-  runtime::fill(context, scratch_, 0);
   sums_.twin = scratch_.data_as<i64>();
   sums_.bound = reinterpret_cast<float*>(sums_.twin + table.numel());
+}
+
+void SummedTable::begin() const {
+  if (sums_.twin != nullptr) runtime::fill(context_, scratch_, 0);
 }
 
 void SummedTable::settle() const {

@@ -14,6 +14,7 @@ namespace foveal::cuda {
 VisibleKeys visible_keys(const ops::VisibleKeys& visible, std::int64_t keys, std::int64_t first_query = 0);
 
 RowTable row_table(const TensorView& rows);
+HeadRows head_rows(const TensorView& rows);
 
 /// A contiguous fp32 table to which `sources` add rows, with the scratch that makes that deterministic.
 class SummedTable {
@@ -22,7 +23,8 @@ class SummedTable {
 
   /// In a deterministic run, a kernel raises its `bound` before any adds to it.
   const RowSums& sums() const { return sums_; }
-  /// Follows the last addition.
+  /// These come before and after a round of additions.
+  void begin() const;
   void settle() const;
 
   static runtime::KernelSpec settle_kernel();

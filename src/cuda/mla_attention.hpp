@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "cuda/device.hpp"
 #include "ops/mla_attention_problem.hpp"
 #include "runtime/kernel.hpp"
 
@@ -16,6 +17,7 @@ void mla_attention_forward(const Context& context, const ops::MlaAttentionProble
 void mla_attention_backward(const Context& context, const ops::MlaAttentionGradProblem& problem);
 
 /// Every kernel that the two calls can launch for such inputs, whatever their lengths, heads and keys.
-std::vector<runtime::KernelSpec> mla_attention_kernels(DType dtype, int key_dim, int value_dim);
+std::vector<runtime::KernelSpec> mla_attention_kernels(Backend backend, DType dtype, int key_dim,
+                                                       int value_dim);
 
 }  // namespace foveal::cuda

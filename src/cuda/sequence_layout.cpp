@@ -46,8 +46,8 @@ void SequenceLayout::plan_packed(const Context& context, int* ticket) {
       .sequences = sequences_,
       .query_offsets = packed.cu_seqlens_q.data_as<int>(),
       .key_offsets = packed.cu_seqlens_k.data_as<int>(),
-      .queries_used = packed.seqused_q ? packed.seqused_q->data_as<int>() : nullptr,
-      .keys_used = packed.seqused_k ? packed.seqused_k->data_as<int>() : nullptr,
+      .queries_used = data_or_null<int>(packed.seqused_q),
+      .keys_used = data_or_null<int>(packed.seqused_k),
       .count = checked_items(count_ + kPlanThreads + 2) - kPlanThreads - 2,
       .ticket = ticket,
   };

@@ -1,6 +1,8 @@
 #include "foveal/precompile.hpp"
 
+#include <cstdlib>
 #include "cuda/compressor.hpp"
+
 #include "cuda/flash_attention.hpp"
 #include "cuda/indexer.hpp"
 #include "cuda/mla_attention.hpp"
@@ -12,9 +14,19 @@
 namespace foveal {
 namespace {
 
+/// The back end that a GPU of `arch` would use.
+cuda::Backend backend_of(const std::string& arch) {
+  const int capability =
+      arch.starts_with("sm_") ? static_cast<int>(std::strtol(arch.c_str() + 3, nullptr, 10)) : 0;
+  if (capability < 80 || runtime::arch_name(capability) != arch) {
+    throw ValueError("arch must be sm_90a for Hopper, or one such as sm_80, sm_89 or sm_120, not " + arch);
+  }
+  return cuda::backend_for(capability);
+}
+
 std::vector<KernelReport> precompile(const std::vector<runtime::KernelSpec>& kernels,
                                      const std::string& arch) {
-  if (arch != "sm_90a") throw ValueError("arch must be sm_90a (Hopper), not " + arch);
+  backend_of(arch);
   std::vector<runtime::Program> programs;
   programs.reserve(kernels.size());
   for (const runtime::KernelSpec& kernel : kernels) programs.push_back(runtime::make_program(kernel, arch));
@@ -38,7 +50,7 @@ std::vector<KernelReport> precompile_flash(const cuda::HeadFormat& format, bool 
   check_gpu_dtype(format.dtype);
   check_head_size("head_dim", format.head_dim);
   check_head_size("value_dim", format.value_dim);
-  return precompile(cuda::flash_attention_kernels(format, softcap), arch);
+  return precompile(cuda::flash_attention_kernels(backend_of(arch), format, softcap), arch);
 }
 
 }  // namespace
@@ -65,7 +77,7 @@ std::vector<KernelReport> precompile_mla_attention(DType dtype, int key_dim, int
                                                    const std::string& arch) {
   check_gpu_dtype(dtype);
   cuda::check_mla_attention_widths(key_dim, value_dim);
-  return precompile(cuda::mla_attention_kernels(dtype, key_dim, value_dim), arch);
+  return precompile(cuda::mla_attention_kernels(backend_of(arch), dtype, key_dim, value_dim), arch);
 }
 
 std::vector<KernelReport> precompile_indexer(DType dtype, int index_heads, int index_dim, int heads,
@@ -74,7 +86,8 @@ std::vector<KernelReport> precompile_indexer(DType dtype, int index_heads, int i
   cuda::check_indexer_sizes(index_heads, index_dim);
   ops::check_between("heads", heads, 1, ops::kMaxTokens);
   cuda::check_indexer_target_width(key_dim);
-  return precompile(cuda::indexer_kernels(dtype, index_heads, index_dim, heads, key_dim), arch);
+  return precompile(cuda::indexer_kernels(backend_of(arch), dtype, index_heads, index_dim, heads, key_dim),
+                    arch);
 }
 
 }  // namespace foveal

@@ -63,6 +63,17 @@ class RelaxedCaptureScope {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+int driver_version() {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "read the driver's version");
+  return version;
+}
+
+std::string dotted(int major, int minor) { return std::to_string(major) + "." + std::to_string(minor); }
+std::string cuda_release(int driver_version) {
+  return dotted(driver_version / 1000, driver_version % 1000 / 10);
+}
+
 bool has_driver() {
   try {
     driver();
@@ -114,7 +125,27 @@ const DeviceProperties& device_properties(Device device) {
   return properties.get(std::pair(device.type, device.index), [&] { return query_properties(device); });
 }
 
+void check_support(const DeviceProperties& gpu, int driver_version) {
+  if (gpu.compute_capability < 80) {
+    throw RuntimeError("foveal needs a GPU of compute capability 8.0 (Ampere) or later, but the " + gpu.name +
+                       " has " + dotted(gpu.compute_capability / 10, gpu.compute_capability % 10));
+  }
+  if (driver_version < 13000) {
+    throw RuntimeError(
+        "foveal needs a driver for CUDA 13.0 (release 580 or later), but this one is for CUDA " +
+        cuda_release(driver_version));
+  }
+}
+
+const DeviceProperties& supported_device(Device device) {
+  static const int version = driver_version();
+  const DeviceProperties& properties = device_properties(device);
+  check_support(properties, version);
+  return properties;
+}
+
 CUfunction load_function(Device device, const void* image, const char* symbol) {
+  const int max_shared_bytes = supported_device(device).max_shared_bytes;
   const DeviceScope scope(device);
   const RelaxedCaptureScope relaxed;
   CUmodule module = nullptr;
@@ -127,7 +158,7 @@ CUfunction load_function(Device device, const void* image, const char* symbol) {
   check(driver().cuFuncGetAttribute(&static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function), "query",
         symbol);
   check(driver().cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                    device_properties(device).max_shared_bytes - static_bytes),
+                                    max_shared_bytes - static_bytes),
         "allow shared memory to", symbol);
   return function;
 }
@@ -163,9 +194,7 @@ namespace foveal {
 
 std::optional<std::string> cuda_driver_version() {
   if (!runtime::has_driver()) return std::nullopt;
-  int version = 0;
-  runtime::check(runtime::driver().cuDriverGetVersion(&version), "read the driver's version");
-  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+  return runtime::cuda_release(runtime::driver_version());
 }
 
 std::vector<DeviceProperties> cuda_devices() {

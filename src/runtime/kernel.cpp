@@ -10,19 +10,19 @@
 namespace foveal::runtime {
 namespace {
 
-std::string arch_of(Device device) {
-  // Hopper's wgmma and setmaxnreg exist only in the variant that runs on no later chip.
-  const int capability = device_properties(device).compute_capability;
-  return "sm_" + std::to_string(capability) + (capability == 90 ? "a" : "");
-}
-
 CUfunction load(Device device, const KernelSpec& kernel) {
-  const CacheResult result = find_or_compile(make_program(kernel, arch_of(device)), kernel_cache_directory());
+  const std::string arch = arch_name(supported_device(device).compute_capability);
+  const CacheResult result = find_or_compile(make_program(kernel, arch), kernel_cache_directory());
   if (result.storage_error) warn_of_unusable_cache(*result.storage_error);
   return load_function(device, result.binary.image.data(), result.binary.symbol.c_str());
 }
 
 }  // namespace
+
+std::string arch_name(int compute_capability) {
+  // Hopper's wgmma and setmaxnreg exist only in the variant that runs on no later chip.
+  return "sm_" + std::to_string(compute_capability) + (compute_capability == 90 ? "a" : "");
+}
 
 void launch(const Context& context, Device device, const KernelSpec& kernel, const LaunchShape& shape,
             const void* params) {

@@ -28,6 +28,14 @@ using foveal::DeviceProperties;
 
 const DeviceProperties& device_properties(Device device);
 
+/// Throws RuntimeError unless kernels can run on such a GPU, under a driver for CUDA `driver_version` / 1000.
+void check_support(const DeviceProperties& gpu, int driver_version);
+/// The properties of a GPU that has passed that check.
+const DeviceProperties& supported_device(Device device);
+
+/// The name under which kernels are compiled for a compute capability, such as "sm_80" or "sm_90a".
+std::string arch_name(int compute_capability);
+
 /// Queues a kernel on the context's stream, loading or compiling it first if it is new to this process.
 /// It works from any thread and for any device, and leaves the thread's current device as it was.
 void launch(const Context& context, Device device, const KernelSpec& kernel, const LaunchShape& shape,

@@ -93,8 +93,11 @@ class Attention(Case):
         if device_type == "cpu":
             return ours if self.packed else [*ours, Implementation("sdpa", self.bind_sdpa)]
         cudnn = Implementation("cudnn", partial(self.bind_sdpa, backend=SDPBackend.CUDNN_ATTENTION))
-        pytorch = Implementation("varlen_attn", self.bind_varlen_attn) if self.packed else cudnn
-        return [*ours, pytorch, *flash("fa3", "flash_attn_interface"), flash("fa2", "flash_attn")[0]]
+        pytorch = [Implementation("varlen_attn", self.bind_varlen_attn) if self.packed else cudnn]
+        if not self.packed and self.head_dim == self.value_dim:
+            bind = partial(self.bind_sdpa, backend=SDPBackend.FLASH_ATTENTION)
+            pytorch.append(Implementation("sdpa-flash", bind))
+        return [*ours, *pytorch, *flash("fa3", "flash_attn_interface"), flash("fa2", "flash_attn")[0]]
 
     def bind_flash(self, package: str, inputs: Tensors, deterministic: bool = False) -> Passes:
         """foveal and FlashAttention 2 and 3 are called alike."""

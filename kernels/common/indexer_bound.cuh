@@ -1,11 +1,11 @@
 // Bounds what one query adds to an element of the keys' gradient, for the deterministic backward.
 #pragma once
 
+#include "common/indexer_params.hpp"
 #include "common/row_sums.cuh"
 #include "common/visible_keys.cuh"
-#include "hopper/indexer_params.hpp"
 
-namespace foveal::hopper {
+namespace foveal {
 
 template <class Element>
 __global__ __launch_bounds__(kIndexerBoundThreads) void indexer_bound(const IndexerBackwardParams params) {
@@ -29,4 +29,4 @@ __global__ __launch_bounds__(kIndexerBoundThreads) void indexer_bound(const Inde
   if (lane_index() == 0) raise_bound(params.dk, 2.f * most * fabsf(params.dloss[query]));
 }
 
-}  // namespace foveal::hopper
+}  // namespace foveal

@@ -1,28 +1,18 @@
-#include "cuda/flash_kernels.hpp"
-
 #include <algorithm>
 #include <array>
 
-#include "cuda/kernel_names.hpp"
+#include "cuda/flash_kernels.hpp"
 #include "hopper/flash_params.hpp"
 
 namespace foveal::cuda {
 namespace {
 
+using hopper::BackwardPass;
 using hopper::tile_bytes;
 
 // Barriers, work items and statistics.
 constexpr int kBookkeepingBytes = 3 * 1024;
 constexpr int kTileBudget = hopper::kMaxSharedBytes - kBookkeepingBytes;
-
-/// The widths that the tensor cores work on. The copy engine fills the rest with zeros.
-HeadFormat padded(const HeadFormat& format) {
-  return {format.dtype, round_up(format.head_dim, 16), round_up(format.value_dim, 16), format.selects};
-}
-
-// A thread of a warpgroup needs one register for every 2 columns of sums, and every 4 of a left operand.
-constexpr int sum_registers(int columns) { return columns / 2; }
-constexpr int operand_registers(int columns) { return columns / 4; }
 
 struct ForwardPlan {
   int warpgroups;
@@ -76,18 +66,19 @@ constexpr int step_registers(int rows, bool starts_both, bool capped) {
   return score_tiles * sum_registers(rows) + operand_registers(rows);
 }
 
-BackwardKernel backward_kernel(const HeadFormat& format, bool capped, const char* pass,
+BackwardKernel backward_kernel(const HeadFormat& format, bool capped, BackwardPass pass,
                                BackwardBuffers buffers, bool keys_in_registers, bool starts_both) {
   const std::string traits = instantiate(
       "foveal::hopper::FlashBackwardTraits", format.dtype, format.head_dim, format.value_dim, capped,
-      format.selects, std::string("foveal::hopper::BackwardPass::") + pass, buffers.step_rows, buffers.stages,
+      format.selects, enumerator("foveal::hopper::BackwardPass", pass), buffers.step_rows, buffers.stages,
       buffers.score_grad_stages, buffers.sum_slots, keys_in_registers, starts_both);
   return {{"hopper/flash_backward.cuh", instantiate("foveal::hopper::flash_backward", traits)},
-          buffers.step_rows};
+          buffers.step_rows,
+          hopper::kMaxSharedBytes};
 }
 
 /// A pass that makes dK and dQ while it holds `sum_columns` of dK and dV.
-BackwardKernel main_pass(const HeadFormat& format, bool capped, const char* pass, int sum_columns) {
+BackwardKernel main_pass(const HeadFormat& format, bool capped, BackwardPass pass, int sum_columns) {
   const int spare = kKeyMatrixRegisters - sum_registers(sum_columns);
   const auto pair_bytes = [&](int rows) {
     return tile_bytes(rows, format.head_dim) + tile_bytes(rows, format.value_dim);
@@ -112,41 +103,32 @@ BackwardKernel main_pass(const HeadFormat& format, bool capped, const char* pass
 
 }  // namespace
 
-ForwardKernel forward_kernel(const HeadFormat& format, ScoreForm form) {
-  constexpr std::array kForms = {"foveal::ScoreForm::kPlain", "foveal::ScoreForm::kScaled",
-                                 "foveal::ScoreForm::kCapped"};
-  const HeadFormat wide = padded(format);
+ForwardKernel hopper_forward_kernel(const HeadFormat& format, ScoreForm form) {
+  const HeadFormat wide = format.padded(16);
   const ForwardPlan plan = plan_forward(wide, form);
   const std::string traits = instantiate("foveal::hopper::FlashForwardTraits", wide.dtype, wide.head_dim,
-                                         wide.value_dim, kForms.at(static_cast<int>(form)), wide.selects,
-                                         plan.warpgroups, plan.keys, plan.stages, plan.queries_in_registers);
-  return {{"hopper/flash_forward.cuh", instantiate("foveal::hopper::flash_forward", traits)},
-          (plan.warpgroups + 1) * hopper::kWarpgroupThreads,
-          plan.warpgroups * hopper::kWarpgroupRows,
-          plan.keys};
+                                         wide.value_dim, spell(form), wide.selects, plan.warpgroups,
+                                         plan.keys, plan.stages, plan.queries_in_registers);
+  return {.spec = {"hopper/flash_forward.cuh", instantiate("foveal::hopper::flash_forward", traits)},
+          .threads = (plan.warpgroups + 1) * hopper::kWarpgroupThreads,
+          .shared_bytes = hopper::kMaxSharedBytes,
+          .tile_queries = plan.warpgroups * hopper::kWarpgroupRows,
+          .tile_keys = plan.keys};
 }
 
-std::vector<BackwardKernel> backward_kernels(const HeadFormat& format, bool capped) {
-  const HeadFormat wide = padded(format);
+BackwardPlan hopper_backward_plan(const HeadFormat& format, bool capped) {
+  const HeadFormat wide = format.padded(16);
+  BackwardPlan plan = {.threads = hopper::kBackwardThreads,
+                       .tile_keys = hopper::kBackwardKeys,
+                       .sum_columns = round_up(wide.head_dim, hopper::kPanelColumns)};
   const int columns = wide.head_dim + wide.value_dim;
   if (sum_registers(columns) + step_registers(32, false, capped) <= kKeyMatrixRegisters) {
-    return {main_pass(wide, capped, "kAll", columns)};
+    plan.passes = {main_pass(wide, capped, BackwardPass::kAll, columns)};
+  } else {
+    plan.passes = {backward_kernel(wide, capped, BackwardPass::kValues, {64, 2, 2, 0}, false, false),
+                   main_pass(wide, capped, BackwardPass::kKeysAndQueries, wide.head_dim)};
   }
-  return {backward_kernel(wide, capped, "kValues", {64, 2, 2, 0}, false, false),
-          main_pass(wide, capped, "kKeysAndQueries", wide.head_dim)};
-}
-
-runtime::KernelSpec prepare_kernel(const HeadFormat& format) {
-  return {"common/flash_prepare.cuh",
-          instantiate("foveal::flash_prepare", format.dtype, round_up(format.value_dim, 64))};
-}
-
-runtime::KernelSpec mark_selection_kernel() {
-  return {"common/selection_bits.cuh", "foveal::mark_selection"};
-}
-
-runtime::KernelSpec sum_partials_kernel(DType dtype) {
-  return {"common/sum_partials.cuh", instantiate("foveal::sum_partials", dtype)};
+  return plan;
 }
 
 }  // namespace foveal::cuda

@@ -3,9 +3,8 @@
 #pragma once
 
 #include "common/visible_keys.cuh"
-#include "hopper/mla_params.hpp"
 
-namespace foveal::hopper {
+namespace foveal {
 
 /// Calls `visit(slot, index, is_key)` in all lanes, for 32 slots at a time.
 template <class Visitor>
@@ -43,8 +42,8 @@ __device__ inline UsedKeys list_slots(const VisibleKeys& visible, const int* ind
 }
 
 template <bool kHasIndices>
-__global__ __launch_bounds__(32 * kMlaHelperWarps) void mla_list_keys(const MlaListKeysParams params) {
-  const int query = blockIdx.x * kMlaHelperWarps + warp_index();
+__global__ __launch_bounds__(32 * kListWarps) void list_keys(const ListKeysParams params) {
+  const int query = blockIdx.x * kListWarps + warp_index();
   if (query >= params.queries) return;
   UsedKeys used;
   if constexpr (kHasIndices) {
@@ -57,4 +56,4 @@ __global__ __launch_bounds__(32 * kMlaHelperWarps) void mla_list_keys(const MlaL
   if (lane_index() == 0) params.used[query] = used;
 }
 
-}  // namespace foveal::hopper
+}  // namespace foveal

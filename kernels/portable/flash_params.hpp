@@ -1,0 +1,35 @@
+// The arguments and sizes of the portable flash attention kernels. Shared by host and device.
+#pragma once
+
+#include "common/flash_params.hpp"
+#include "portable/limits.hpp"
+
+namespace foveal::portable {
+
+using FlashForwardParams = foveal::FlashForwardParams<HeadTensor>;
+using FlashBackwardParams = foveal::FlashBackwardParams<HeadTensor>;
+
+/// Head sizes are rounded up to a multiple of this, and dQ is made in pieces this wide.
+inline constexpr int kPieceColumns = 32;
+inline constexpr int kForwardQueries = 128;
+inline constexpr int kBackwardThreads = 256;
+inline constexpr int kFinishThreads = kQueryTileRows / kWarpRows * 32;
+
+constexpr int forward_shared_bytes(int head_dim, int value_dim, int keys) {
+  return tile_bytes(kForwardQueries, head_dim) + tile_bytes(keys, head_dim) + tile_bytes(keys, value_dim);
+}
+
+/// The keys of a backward work item: 16 for each warp, or for each pair of warps.
+constexpr int backward_keys(bool paired) { return kBackwardThreads / 32 * kWarpRows / (paired ? 2 : 1); }
+
+constexpr int backward_shared_bytes(int head_dim, int value_dim, bool paired, int step_rows) {
+  constexpr int kBookkeepingBytes = 1024;
+  const int keys = backward_keys(paired);
+  const int stage = tile_bytes(step_rows, head_dim) + tile_bytes(step_rows, value_dim) +
+                    static_cast<int>(sizeof(QueryTileStats));
+  const int handed_over = paired ? 4 * keys * step_rows : 0;
+  return tile_bytes(keys, head_dim) + 2 * stage + tile_bytes(keys, kQueryTileRows) + handed_over +
+         kBookkeepingBytes;
+}
+
+}  // namespace foveal::portable

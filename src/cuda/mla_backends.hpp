@@ -1,0 +1,83 @@
+// What latent attention asks of each GPU back end, and what the two share.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "common/visible_keys.hpp"
+#include "cuda/device.hpp"
+#include "ops/mla_attention_problem.hpp"
+
+namespace foveal::cuda {
+
+struct RowFormat {
+  DType dtype;
+  int key_dim;
+  int value_dim;
+
+  static RowFormat of(const ops::MlaAttentionProblem& problem) {
+    return {problem.q.dtype(), size(problem.q, 2), size(problem.out, 2)};
+  }
+};
+
+struct MlaBackend {
+  void (*forward)(const Context& context, const Gpu& gpu, const ops::MlaAttentionProblem& problem);
+  void (*backward)(const Context& context, const Gpu& gpu, const ops::MlaAttentionGradProblem& problem);
+  std::vector<runtime::KernelSpec> (*kernels)(const RowFormat& format);
+};
+
+extern const MlaBackend kHopperMla;
+extern const MlaBackend kPortableMla;
+
+/// Consecutive queries, whose keys are listed.
+struct Chunk {
+  std::int64_t begin;
+  std::int64_t end;
+  const UsedKeys* used;
+
+  int queries() const { return static_cast<int>(end - begin); }
+  /// Its part of a tensor that has a row for each query.
+  TensorView of(const TensorView& tensor) const { return tensor.slice(0, begin, end); }
+  float* floats_of(const std::optional<TensorView>& tensor) const {
+    return tensor ? of(*tensor).data_as<float>() : nullptr;
+  }
+};
+
+/// Cuts the queries into chunks, so that the scratch that grows with them is bounded.
+class Chunks {
+ public:
+  Chunks(const Context& context, const ops::MlaAttentionProblem& problem);
+
+  /// The queries of the largest.
+  std::int64_t size() const { return size_; }
+  /// Queues the kernel that lists a chunk's keys before it visits the chunk.
+  void for_each(const std::function<void(const Chunk&)>& visit) const;
+
+ private:
+  const Context& context_;
+  const ops::MlaAttentionProblem& problem_;
+  std::int64_t size_;
+  Tensor used_;
+  Tensor compacted_;
+};
+
+/// Room for the shares of dsink of up to `queries` queries, if there is a dsink.
+class SinkShares {
+ public:
+  SinkShares(const Context& context, const std::optional<TensorView>& dsink, std::int64_t queries);
+
+  /// [head, query], or null.
+  float* data() const { return dsink_ ? shares_.data_as<float>() + 1 : nullptr; }
+  std::int64_t stride() const { return dsink_ ? shares_.stride(0) : 0; }
+  /// Adds the shares of the first `queries` to dsink.
+  void settle(std::int64_t queries) const;
+
+ private:
+  const Context& context_;
+  const std::optional<TensorView>& dsink_;
+  Tensor shares_;  // [head, 1 + query]: the sum so far comes first
+};
+
+}  // namespace foveal::cuda

@@ -50,6 +50,7 @@ class RowGather {
 
 /// Makes one of the barrier's expected arrivals once this thread's gathers so far have landed.
 __device__ inline void arrive_after_gathers(Barrier& filled) {
+  filled.pad_arrival();
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled.address()) : "memory");
 }
 

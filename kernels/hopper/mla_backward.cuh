@@ -58,7 +58,7 @@ class QueryWarpgroup {
       } else {
         make_gradients(tile);
       }
-      named_sync(kGradientsWritten, kTwoWarpgroups);
+      named_meet(kGradientsWritten, kTwoWarpgroups);
       add_to_dq(next_keys, keys_left > kMlaKeys);
       if constexpr (kIndex == 0) next_keys.write(shared_.warp_keys(tile + 1));
     }
@@ -149,6 +149,7 @@ class QueryWarpgroup {
         params_.dsink[head(half) * params_.dsink_stride + query_] = -share * delta;
       }
     }
+    __syncwarp();
   }
 
   /// Multiplies the first `kDepth` columns of `rows` with the keys', each part as soon as it is there.

@@ -16,15 +16,17 @@ __device__ inline bool elect_one() {
 class Barrier {
  public:
   __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals * kParts));
   }
 
   __device__ void arrive() {
+    pad_arrival();
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   /// One arrival for a whole warp.
   __device__ void arrive_as_warp() {
+    pad_arrival_by_lanes();
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             address())
@@ -37,11 +39,13 @@ class Barrier {
   }
 
   __device__ void arrive_expecting(u32 bytes) {
+    pad_arrival();
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
 
   __device__ void arrive_expecting_as_warp(u32 bytes) {
+    pad_arrival_by_lanes();
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], "
         "%1; }" ::"r"(address()),
@@ -64,7 +68,28 @@ class Barrier {
 
   __device__ u32 address() const { return shared_address(&state_); }
 
+  /// Makes all but the last part of one arrival.
+  __device__ void pad_arrival(u32 parts = kParts - 1) {
+    if constexpr (kParts > 1)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(parts) : "memory");
+  }
+
  private:
+  // compute-sanitizer's racecheck does not see that an elected lane arrives for its whole warp. With
+  // FOVEAL_RACECHECK defined, an arrival has 32 parts, so that each lane can make one.
+#ifdef FOVEAL_RACECHECK
+  static constexpr int kParts = 32;
+#else
+  static constexpr int kParts = 1;
+#endif
+
+  __device__ void pad_arrival_by_lanes() {
+    if constexpr (kParts > 1) {
+      if (!elect_one()) pad_arrival(1);
+      __syncwarp();
+    }
+  }
+
   u64 state_;
 };
 

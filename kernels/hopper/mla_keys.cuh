@@ -19,6 +19,8 @@ struct MlaTraits {
 /// Each four lanes of a warpgroup hold two heads of an accumulator.
 __device__ inline int quad_index() { return threadIdx.x % kWarpgroupThreads / 4; }
 
+using foveal::anew;
+
 /// Like `anew` of a number, for the addresses within a tile.
 template <int kRows, int kColumns>
 __device__ Tile<kRows, kColumns>& anew(Tile<kRows, kColumns>& tile) {

@@ -2,8 +2,9 @@
 //
 // A block takes one tile of keys, 16 for each warp, and keeps their V, dK and dV in registers. It visits the
 // query tiles that see them, from the last down, for all query heads of the group. A visit has steps of a few
-// queries, whose Q and dO arrive during the step before. The steps leave dSᵀ in shared memory, and the visit
-// ends with its share of dQ = dS K.
+// queries, whose Q and dO arrive during the step before. A step leaves dSᵀ in shared memory, and the next
+// makes its share of dQ = dS K. Half of the warps do that first and half last, so that the additions to
+// global memory of some run under the products of the others.
 //
 // Heads too wide for one warp's registers take two for each 16 keys: one holds K and makes P and dV, and the
 // other holds V and makes dS and dK.
@@ -34,10 +35,6 @@ struct FlashBackwardTraits {
   static constexpr int kKeys = backward_keys(kPaired);
   static constexpr int kKeyWarps = kKeys / kWarpRows;
   static constexpr int kWarps = kBackwardThreads / 32;
-  /// A warp makes two pieces of dQ at once, from one read of K, if that leaves no warp idle and it has the
-  /// registers.
-  static constexpr int kPiecesAcross = kHeadDim / kPieceColumns;
-  static constexpr int kPiecesAtOnce = 2 * kPiecesAcross % kWarps == 0 && kStepRows > 16 ? 2 : 1;
 };
 
 namespace backward {
@@ -64,7 +61,7 @@ template <class Traits>
 struct SharedPlan {
   Tile<Traits::kKeys, Traits::kHeadDim> k;
   Stage<Traits> stages[2];
-  Tile<Traits::kKeys, kQueryTileRows> score_grads;  // dSᵀ
+  Tile<Traits::kKeys, 2 * Traits::kStepRows> score_grads;  // dSᵀ of two steps
   Handover<Accumulator<Traits::kPaired ? Traits::kStepRows : 8>>
       weights[Traits::kPaired ? Traits::kKeyWarps : 1];
   Work work;
@@ -115,13 +112,23 @@ class GradMaker {
     Step step{(work_.visited.end - 1) * kQueryTileRows, 0};
     load_keys(step.row >= end_row);
     load_queries(step, step.row >= end_row, shared_.stages[0]);
-    for (int stage = 0; step.row >= end_row; stage ^= 1) {
-      const Step next = step.next<Traits::kStepRows>(params_.heads_per_item);
+    Step last{-1, 0};
+    for (int stage = 0; step.row >= end_row || last.row >= 0; stage ^= 1) {
+      const bool has_step = step.row >= end_row;
+      const bool is_ordered = params_.order_slack == 0 && last.row >= 0;
+      if (is_ordered && last.row_in_tile() == 0) await_turn(last);
       wait_copies();
       block_sync();
-      run_step(step, shared_.stages[stage],
-               [&] { load_queries(next, next.row >= end_row, shared_.stages[stage ^ 1]); });
-      if (next.row_in_tile() == 0) end_visit(step);
+
+      const Step next = step.next<Traits::kStepRows>(params_.heads_per_item);
+      const bool begins_with_dq = Traits::kPaired ? kMakesDk : thread_index_anew() >= kThreads / 2;
+      if (begins_with_dq && last.row >= 0) add_to_dq(last, stage ^ 1);
+      if (has_step)
+        run_step(step, stage, [&] { load_queries(next, next.row >= end_row, shared_.stages[stage ^ 1]); });
+      if (!begins_with_dq && last.row >= 0) add_to_dq(last, stage ^ 1);
+
+      if (is_ordered && last.row_in_tile() == kQueryTileRows - Traits::kStepRows) pass_turn(last);
+      last = has_step ? step : Step{-1, 0};
       step = next;
     }
     if constexpr (kMakesDk) work_.write_dk<Element>(params_, dk_, own_key());
@@ -175,7 +182,8 @@ class GradMaker {
 
   /// `load_next` follows the first product.
   template <class LoadNext>
-  __device__ void run_step(Step step, const Stage<Traits>& stage, LoadNext load_next) {
+  __device__ void run_step(Step step, int stage_index, LoadNext load_next) {
+    const Stage<Traits>& stage = shared_.stages[stage_index];
     Scores weights = {};  // S, then P, then P times the cap's slope
     Fragment<Traits::kStepRows> p;
     const int barrier = 1 + first_key_ / kWarpRows;
@@ -208,7 +216,7 @@ class GradMaker {
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) grads[i] = (grads[i] - delta.of(i)) * weights[i];
       const auto ds = to_fragment<Element>(grads);
-      shared_.score_grads.write(ds, first_key_, step.row_in_tile());
+      shared_.score_grads.write(ds, first_key_, stage_index * Traits::kStepRows);
       add_product<Element, Traits::kStepRows>(dk_, ds, stage.q.columns());
     }
   }
@@ -242,40 +250,37 @@ class GradMaker {
     mask_unselected(exponents, [&](int i) { return bits >> i & 1; });
   }
 
-  __device__ void end_visit(Step step) const {
+  __device__ void add_to_dq(Step step, int stage_index) const {
     const QueryGrads<Element, Traits::kHeadDim> dq{params_, work_.sequence, step.tile(),
                                                    work_.first_head + step.head};
-    const bool is_ordered = params_.order_slack == 0;
-    if (is_ordered && threadIdx.x == 0) {
-      const int first_key = step.tile() * kQueryTileRows + work_.rank * Traits::kKeys - work_.diagonal;
-      await_count(&stats_of(step).shares,
-                  work_.rank - larger(first_key - params_.band.left, 0) / Traits::kKeys);
-    }
-    block_sync();
-
-    constexpr int kAtOnce = Traits::kPiecesAtOnce;
-    constexpr int kDown = kQueryTileRows / kWarpRows / kAtOnce;
+    constexpr u32 kDown = Traits::kStepRows / kWarpRows;
+    constexpr u32 kPieces = kDown * Traits::kHeadDim / kPieceColumns;
 #pragma unroll 1
-    for (int turn = thread_index_anew() / 32; turn < kDown * Traits::kPiecesAcross; turn += Traits::kWarps) {
-      const int row = turn % kDown * kAtOnce * kWarpRows;
-      const int column = turn / kDown * kPieceColumns;
-      Piece pieces[kAtOnce] = {};
-      add_product<Element, Traits::kKeys>(pieces, shared_.score_grads.columns(row),
+    for (u32 piece = thread_index_anew() / 32; piece < kPieces; piece += Traits::kWarps) {
+      const int row = piece % kDown * kWarpRows;
+      const int column = piece / kDown * kPieceColumns;
+      Piece share = {};
+      add_product<Element, Traits::kKeys>(share,
+                                          shared_.score_grads.columns(stage_index * Traits::kStepRows + row),
                                           shared_.k.columns(column));
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (dq.has_sum()) {
-          dq.sum(row + i * kWarpRows, column).add(pieces[i]);
-        } else {
-          dq.write(pieces[i], row + i * kWarpRows, column);
-        }
+      if (dq.has_sum()) {
+        dq.sum(step.row_in_tile() + row, column).add(share);
+      } else {
+        dq.write(share, step.row_in_tile() + row, column);
       }
     }
+  }
 
-    if (is_ordered) {
-      block_sync();
-      if (threadIdx.x == 0) increment_release(&stats_of(step).shares);
-    }
+  /// Waits for the earlier tiles of keys that see the step's tile. A barrier must follow.
+  __device__ void await_turn(Step step) const {
+    if (threadIdx.x != 0) return;
+    const int first_key = step.row + work_.rank * Traits::kKeys - work_.diagonal - params_.band.left;
+    await_count(&stats_of(step).shares, work_.rank - larger(first_key, 0) / Traits::kKeys);
+  }
+
+  __device__ void pass_turn(Step step) const {
+    block_sync();
+    if (threadIdx.x == 0) increment_release(&stats_of(step).shares);
   }
 
   const FlashBackwardParams& params_;

@@ -1,8 +1,8 @@
 // The flash attention forward.
 //
-// A block takes one head of 128 queries, which stay in shared memory beside one tile of keys and one of
-// values. The values arrive while the warps form S = Q Kᵀ, and the next keys while they add P V to O. Where
-// the registers allow, a warp has 32 queries, which halves its reads of K and V.
+// A block takes one head of 128 queries, and holds one tile of keys and one of values. The values arrive
+// while the warps form S = Q Kᵀ, and the next keys while they add P V to O. Where the registers allow, a warp
+// has 32 queries, which halves its reads of K and V. Otherwise it has 16, and keeps them in registers.
 #pragma once
 
 #include "common/flash_queries.cuh"
@@ -25,88 +25,135 @@ struct FlashForwardTraits {
   static constexpr int kThreads = 32 * kWarps_;
   static constexpr int kRows = kForwardQueries / kWarps_;  // of a warp
   static constexpr int kBlocks = kRows / kWarpRows;
+  static constexpr int kSharedQueries = forward_shared_queries(kWarps_);
 };
 
 namespace forward {
 
-template <class Traits>
-struct SharedPlan {
-  Tile<kForwardQueries, Traits::kHeadDim> q;
-  Tile<Traits::kKeys, Traits::kHeadDim> k;
-  Tile<Traits::kKeys, Traits::kValueDim> v;
+struct Work : QueryTile {
+  StridedRows q;  // from the tile's first
+  StridedRows k;  // from the sequence's first
+  StridedRows v;
 };
 
-__device__ inline Placement placement_of(const FlashForwardParams& params, u32 block) {
-  return place<Side::kQueries, kForwardQueries>(params.sequences, params.schedule, block);
+template <class Traits>
+struct SharedPlan {
+  Tile<Traits::kSharedQueries, Traits::kHeadDim> q;
+  Tile<Traits::kKeys, Traits::kHeadDim> k;
+  Tile<Traits::kKeys, Traits::kValueDim> v;
+  Work work;  // The registers have no room for it.
+};
+
+/// A spare block gets an empty range of keys.
+__device__ inline void describe_work(const FlashForwardParams& params, Work& work) {
+  const Placement placement =
+      place<Side::kQueries, kForwardQueries>(params.sequences, params.schedule, blockIdx.x);
+  const auto& [sequence, head, rank, tiles] = placement;
+  work.key_end = 0;
+  if (tiles == 0) return;
+  const int row = work.describe<kForwardQueries>(params, placement);
+  work.q = rows_from(params.q, sequence.batch, sequence.queries, head, row);
+  work.k = rows_from(params.k, sequence.batch, sequence.keys, head / params.heads_per_kv, 0);
+  work.v = rows_from(params.v, sequence.batch, sequence.keys, head / params.heads_per_kv, 0);
 }
 
 /// One warp's queries.
 template <class Traits>
 class Attender {
  public:
-  __device__ Attender(const FlashForwardParams& params, SharedPlan<Traits>& shared, const QueryTile& work)
-      : params_(params), shared_(shared), work_(work) {}
+  __device__ Attender(const FlashForwardParams& params, SharedPlan<Traits>& shared)
+      : params_(params), shared_(shared), work_(shared.work) {}
 
-  /// Leaves the weights of the tile from `key` for `add_values`.
-  template <class BeforeSoftmax>
-  __device__ void weigh(int key, BeforeSoftmax before_softmax) {
-    SelectedScores selected[kBlocks];
-    if constexpr (Traits::kSelects) {
-      const i64 query_tile =
-          i64{work_.tile} * (kForwardQueries / kSelectionRows) + first_row_ / kSelectionRows;
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        selected[block].read(params_.selection.of(query_tile, key / Traits::kKeys),
-                             own_row(block) % kSelectionRows);
-      }
+  __device__ void run() {
+    if constexpr (kBlocks == 1) {
+      load_fragment(queries_, work_.q, first_row(), 0, params_.head_dim);
+    } else {
+      shared_.q.template load<Traits::kThreads>(work_.q, 0, params_.head_dim);
     }
-    Accumulator<Traits::kKeys> scores[kBlocks] = {};
-    add_product<Element, Traits::kHeadDim>(scores, shared_.q.rows(first_row_), shared_.k.rows());
-    before_softmax();
+    load(shared_.k, work_.k.from(work_.key_begin), params_.head_dim);
+    for (int key = work_.key_begin; key < work_.key_end; key += Traits::kKeys) run_tile(key);
 
-    const Band& band = params_.band;
-    const bool has_early_keys = key < work_.clear_begin(band, first_row_ + Traits::kRows - 1);
-    const bool has_late_keys = key + Traits::kKeys > work_.clear_end(band, first_row_);
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      shape_scores<Traits::kForm>(scores[block], params_.scales);
-      if constexpr (Traits::kSelects) selected[block].mask(scores[block]);
-      if (has_early_keys) work_.mask_early_keys(scores[block], band, own_row(block), key);
-      if (has_late_keys) work_.mask_late_keys(scores[block], band, own_row(block), key);
-      float corrections[2];
-      if (softmax_[block].advance(scores[block], params_.scales.outer, corrections)) {
-        out_[block].scale_rows(corrections);
-      }
-      weights_[block] = to_fragment<Element>(scores[block]);
-    }
-  }
-
-  __device__ void add_values() { add_product<Element, Traits::kKeys>(out_, weights_, shared_.v.columns()); }
-
-  /// The item is described again, so that what only the end needs holds no registers meanwhile.
-  __device__ void write() const {
-    QueryTile work;
-    work.describe<kForwardQueries>(params_, placement_of(params_, anew(blockIdx.x)));
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       float factors[2];
-      work.end_rows(softmax_[block], params_.scales.outer, own_row(block), factors);
-      work.write_rows<Element>(params_, out_[block], own_row(block), factors);
+      work_.end_rows(softmax_[block], params_.scales.outer, own_row(block), factors);
+      work_.write_rows<Element>(params_, out_[block], own_row(block), factors);
     }
   }
 
  private:
   using Element = typename Traits::Element;
+  using Scores = Accumulator<Traits::kKeys>;
   static constexpr int kBlocks = Traits::kBlocks;
 
-  __device__ int own_row(int block) const { return first_row_ + block * kWarpRows + lane_index() / 4; }
+  static __device__ int first_row() { return anew(threadIdx.x) / 32 * Traits::kRows; }
+  static __device__ int own_row(int block) {
+    return first_row() + block * kWarpRows + anew(threadIdx.x) % 32 / 4;
+  }
+
+  template <class Buffer>
+  static __device__ void load(Buffer& tile, const StridedRows& rows, int columns) {
+    tile.template load<Traits::kThreads>(rows, 0, columns);
+    commit_copies();
+  }
+
+  __device__ void run_tile(int key) {
+    const StridedRows values = work_.v.from(key);
+    wait_copies();
+    __syncthreads();
+    load(shared_.v, values, params_.value_dim);
+    Scores scores[kBlocks] = {};
+    if constexpr (kBlocks == 1) {
+      add_product<Element, Traits::kHeadDim>(scores, queries_, shared_.k.rows());
+    } else {
+      add_product<Element, Traits::kHeadDim>(scores, shared_.q.rows(first_row()), shared_.k.rows());
+    }
+
+    const StridedRows next_keys = work_.k.from(key + Traits::kKeys);
+    const bool has_next = key + Traits::kKeys < work_.key_end;
+    wait_copies();
+    __syncthreads();
+    if (has_next) load(shared_.k, next_keys, params_.head_dim);
+    mask(scores, key);
+    Fragment<Traits::kKeys> weights[kBlocks];
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      float corrections[2];
+      if (softmax_[block].advance(scores[block], params_.scales.outer, corrections))
+        out_[block].scale_rows(corrections);
+      weights[block] = to_fragment<Element>(scores[block]);
+    }
+    add_product<Element, Traits::kKeys>(out_, weights, shared_.v.columns());
+  }
+
+  __device__ void mask(Scores (&scores)[kBlocks], int key) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      shape_scores<Traits::kForm>(scores[block], params_.scales);
+      if constexpr (Traits::kSelects) {
+        const u32 row = own_row(block);
+        const i64 query_tile = i64{work_.tile} * (kForwardQueries / kSelectionRows) + row / kSelectionRows;
+        SelectedScores selected;
+        selected.read(params_.selection.of(query_tile, key / Traits::kKeys), row % kSelectionRows);
+        selected.mask(scores[block]);
+      }
+    }
+    const Band& band = params_.band;
+    if (key >= work_.clear_begin(band, first_row() + Traits::kRows - 1) &&
+        key + Traits::kKeys <= work_.clear_end(band, first_row()))
+      return;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      work_.mask_early_keys(scores[block], band, own_row(block), key);
+      work_.mask_late_keys(scores[block], band, own_row(block), key);
+    }
+  }
 
   const FlashForwardParams& params_;
   SharedPlan<Traits>& shared_;
-  const QueryTile& work_;
-  const int first_row_ = warp_index() * Traits::kRows;
+  const Work& work_;
 
-  Fragment<Traits::kKeys> weights_[kBlocks];
+  Fragment<Traits::kHeadDim> queries_;
   Accumulator<Traits::kValueDim> out_[kBlocks] = {};
   OnlineSoftmax softmax_[kBlocks];
 };
@@ -117,40 +164,14 @@ template <class Traits>
 __global__ __launch_bounds__(Traits::kThreads,
                              1) void flash_forward(const __grid_constant__ FlashForwardParams params) {
   using namespace forward;
-  constexpr int kThreads = Traits::kThreads;
-  static_assert(sizeof(SharedPlan<Traits>) <= kMaxSharedBytes &&
-                sizeof(SharedPlan<Traits>) ==
-                    forward_shared_bytes(Traits::kHeadDim, Traits::kValueDim, Traits::kKeys));
+  static_assert(
+      sizeof(SharedPlan<Traits>) <=
+      smaller(forward_shared_bytes(Traits::kHeadDim, Traits::kValueDim, Traits::kThreads / 32, Traits::kKeys),
+              kMaxSharedBytes));
   auto& shared = shared_plan<SharedPlan<Traits>>();
-
-  const Placement placement = placement_of(params, blockIdx.x);
-  if (placement.tiles == 0) return;
-  const Sequence& sequence = placement.sequence;
-  QueryTile work;
-  const int row = work.describe<kForwardQueries>(params, placement);
-  const auto load_keys = [&](auto& tile, const HeadTensor& tensor, int columns, int key) {
-    const int head = placement.head / params.heads_per_kv;
-    tile.template load<kThreads>(rows_from(tensor, sequence.batch, sequence.keys, head, key), 0, columns);
-    commit_copies();
-  };
-
-  shared.q.template load<kThreads>(rows_from(params.q, sequence.batch, sequence.queries, placement.head, row),
-                                   0, params.head_dim);
-  load_keys(shared.k, params.k, params.head_dim, work.key_begin);
-  Attender<Traits> attender(params, shared, work);
-  for (int key = work.key_begin; key < work.key_end; key += Traits::kKeys) {
-    wait_copies();
-    __syncthreads();
-    load_keys(shared.v, params.v, params.value_dim, key);
-    attender.weigh(key, [&] {
-      wait_copies();
-      __syncthreads();
-      if (key + Traits::kKeys < work.key_end)
-        load_keys(shared.k, params.k, params.head_dim, key + Traits::kKeys);
-    });
-    attender.add_values();
-  }
-  attender.write();
+  if (threadIdx.x == 0) describe_work(params, shared.work);
+  __syncthreads();
+  if (shared.work.key_end > 0) Attender<Traits>(params, shared).run();
 }
 
 }  // namespace foveal::portable

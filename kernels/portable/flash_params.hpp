@@ -15,20 +15,28 @@ inline constexpr int kForwardQueries = 128;
 inline constexpr int kBackwardThreads = 256;
 inline constexpr int kFinishThreads = kQueryTileRows / kWarpRows * 32;
 
-constexpr int forward_shared_bytes(int head_dim, int value_dim, int keys) {
-  return tile_bytes(kForwardQueries, head_dim) + tile_bytes(keys, head_dim) + tile_bytes(keys, value_dim);
+/// The work item, and the gaps that align tiles.
+inline constexpr int kBookkeepingBytes = 1536;
+
+/// Warps with 16 queries each keep them in registers, and leave the smallest tile unused.
+constexpr int forward_shared_queries(int warps) {
+  return warps * kWarpRows == kForwardQueries ? kWarpRows : kForwardQueries;
+}
+
+constexpr int forward_shared_bytes(int head_dim, int value_dim, int warps, int keys) {
+  return tile_bytes(forward_shared_queries(warps), head_dim) + tile_bytes(keys, head_dim) +
+         tile_bytes(keys, value_dim) + kBookkeepingBytes;
 }
 
 /// The keys of a backward work item: 16 for each warp, or for each pair of warps.
 constexpr int backward_keys(bool paired) { return kBackwardThreads / 32 * kWarpRows / (paired ? 2 : 1); }
 
 constexpr int backward_shared_bytes(int head_dim, int value_dim, bool paired, int step_rows) {
-  constexpr int kBookkeepingBytes = 1024;
   const int keys = backward_keys(paired);
   const int stage = tile_bytes(step_rows, head_dim) + tile_bytes(step_rows, value_dim) +
                     static_cast<int>(sizeof(QueryTileStats));
   const int handed_over = paired ? 4 * keys * step_rows : 0;
-  return tile_bytes(keys, head_dim) + 2 * stage + tile_bytes(keys, kQueryTileRows) + handed_over +
+  return tile_bytes(keys, head_dim) + 2 * stage + tile_bytes(keys, 2 * step_rows) + handed_over +
          kBookkeepingBytes;
 }
 

@@ -9,10 +9,7 @@ inline constexpr int kMaxSharedBytes = 99 * 1024;
 /// The rows of one mma.
 inline constexpr int kWarpRows = 16;
 
-/// A tile of 16-bit elements is a row of slices, each 16 columns wide. The gaps between them spread the copy
-/// of a row over all banks.
-constexpr int slice_bytes(int rows, int columns) { return 32 * rows + (columns == 32 ? 64 : 32); }
-constexpr int tile_bytes(int rows, int columns) { return columns / 16 * slice_bytes(rows, columns); }
+constexpr int tile_bytes(int rows, int columns) { return 2 * rows * columns; }
 
 /// A warp scatters one line of a table's rows at a time, and stages it in this much shared memory.
 inline constexpr int kStripColumns = 32;

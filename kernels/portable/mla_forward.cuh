@@ -41,6 +41,7 @@ template <class Traits>
 struct SharedPlan {
   typename Traits::KeyTile kv[2];
   PairPlan pairs[kPairs];
+  UsedKeys used;  // The registers have no room for it.
 };
 
 /// The last queries go first, since they tend to have the most keys.
@@ -68,6 +69,7 @@ class HalfAttender {
     const Item item(params_, blockIdx.x, pair_index());
     const UsedKeys used = params_.used[item.query];
     const bool has_heads = item.first_head < params_.heads;
+    if (threadIdx.x == 0) shared_.used = used;
     int next_key;
     if constexpr (kHalf == 0) {
       next_key = key_in(used, kMlaForwardKeys + lane_index());
@@ -83,7 +85,7 @@ class HalfAttender {
       if constexpr (kHalf == 0) {
         if (has_heads) begin_scores(shared_.kv[stage]);
         const int key = next_key;
-        next_key = key_in(used, slot + 2 * kMlaForwardKeys + lane_index());
+        next_key = key_in(shared_.used, slot + 2 * kMlaForwardKeys + anew(threadIdx.x) % 32);
         if (slot + kMlaForwardKeys < used.count) load_keys(shared_.kv[stage ^ 1], key);
       }
       if (has_heads) add_values(shared_.kv[stage], used.count - slot);

@@ -12,10 +12,10 @@ inline constexpr int kMlaForwardHeads = 64;
 inline constexpr int kMlaForwardKeys = 32;
 inline constexpr int kMlaThreads = kStreamThreads;
 
-/// Two tiles of keys, and what the warps hand to one another.
+/// Two tiles of keys, what the warps hand to one another, and the list of keys.
 constexpr int mla_forward_shared_bytes(int key_dim) {
   return 2 * tile_bytes(kMlaForwardKeys, round_up(key_dim, 32)) +
-         kMlaForwardHeads * (kMlaForwardKeys * 6 + 16);
+         kMlaForwardHeads * (kMlaForwardKeys * 6 + 16) + 128;
 }
 
 /// The backward keeps the dS of at most this many keys before it multiplies them into dQ.

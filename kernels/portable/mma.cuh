@@ -19,9 +19,8 @@ __device__ void mma(float* sums, const u32 (&left)[4], u32 right_low, u32 right_
         "C"(Element::kPtxOperands));
 }
 
-template <int kSliceBytes, bool kTransposed>
-__device__ void read_left(u32 (&words)[4], const SharedOperand<kSliceBytes, kTransposed>& left, int block,
-                          int step) {
+template <class Operand>
+__device__ void read_left(u32 (&words)[4], const Operand& left, int block, int step) {
   left.template read<false>(words, block, step);
 }
 
@@ -41,8 +40,9 @@ template <class Element, int kDepth, int kBlocks, int kColumns, class Left, clas
 __device__ void add_product(Accumulator<kColumns> (&sums)[kBlocks], const Left& left, const Right& right) {
   constexpr int kAcross = kColumns / 16;
   constexpr int kReads = kDepth / 16 * kAcross;
-  // The assembler, when short of registers, would put each read straight before its use.
-  constexpr int kAhead = kBlocks == 1 ? 2 : 1;
+  // The assembler, when short of registers, would put each read straight before its use. With two
+  // blocks, the other warp covers that wait.
+  constexpr int kAhead = kBlocks == 1 ? 2 : 0;
   u32 rows[kDepth / 16][kBlocks][4];
   u32 columns[kReads][4];
 #pragma unroll

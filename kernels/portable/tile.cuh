@@ -1,8 +1,8 @@
 // Matrices of 16-bit elements in shared memory, and how they are filled.
 //
-// In a slice (see limits.hpp), the two 16-byte chunks of a row change places in every other four rows, so
-// that eight rows cover all banks. All of a lane's addresses then differ by constants and need one register.
-// Padded rows would do that too, but a copy to an odd multiple of 16 bytes reads each sector of L2 twice.
+// A tile is a row of panels, each 64 columns wide if it can be, and else 32. The 16-byte chunks of a panel's
+// rows are permuted so that eight rows cover all banks. Padding would do that too, but a copy to an odd
+// multiple of 16 bytes reads each sector of L2 twice.
 #pragma once
 
 #include "common/async_copy.cuh"
@@ -12,30 +12,49 @@
 
 namespace foveal::portable {
 
-/// The byte at which a row's `chunk` (0 or 1) begins in its slice.
-constexpr u32 chunk_offset(u32 row, u32 chunk) { return 32 * row + 16 * (chunk ^ row / 4 % 2); }
+/// Where the 16-byte chunks of a tile lie.
+template <int kRows, int kColumns>
+struct Layout {
+  static constexpr u32 kPanelChunks = kColumns % 64 == 0 ? 8 : 4;
+  static constexpr u32 kRowBytes = 16 * kPanelChunks;
+  static constexpr u32 kPanelBytes = kRows * kRowBytes;
+
+  static constexpr u32 offset(u32 row, u32 chunk) {
+    const u32 swizzle = row % 8 / (8 / kPanelChunks);
+    return chunk / kPanelChunks * kPanelBytes + row * kRowBytes + 16 * (chunk % kPanelChunks ^ swizzle);
+  }
+
+  /// The same for a lane's own place plus a constant one, whose row is a multiple of 8.
+  static constexpr u32 offset(u32 row, u32 chunk, u32 more_rows, u32 more_chunks) {
+    return offset(row, chunk + more_chunks % kPanelChunks) +
+           (more_rows * kRowBytes + more_chunks / kPanelChunks * kPanelBytes);
+  }
+};
 
 /// A factor of a product, from a corner of a tile. A transposed one is summed over the tile's rows, a plain
 /// one over its columns.
-template <int kSliceBytes, bool kTransposed>
+template <class TileLayout, bool kTransposed>
 struct SharedOperand {
-  u32 start;
+  u32 tile;
+  u32 first_row;
+  u32 first_chunk;
+  u32 lane = anew(threadIdx.x) % 32;
 
   /// Reads the 16 terms from 16 * `step`, for the 16 rows or columns of the product from 16 * `block`.
   template <bool kIsRight>
   __device__ void read(u32 (&words)[4], int block, int step) const {
-    const u32 lane = lane_index();
-    const u32 own = start + (kIsRight == kTransposed ? chunk_offset(lane % 16, lane / 16)
-                                                     : chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2));
+    const u32 row = kIsRight == kTransposed ? lane % 16 : lane / 16 * 8 + lane % 8;
+    const u32 chunk = kIsRight == kTransposed ? lane / 16 : lane / 8 % 2;
+    const u32 start = tile + first_row * TileLayout::kRowBytes;
     if constexpr (kTransposed) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(own + (chunk_offset(16 * step, 0) + block * kSliceBytes))
+                   : "r"(start + TileLayout::offset(row, first_chunk + chunk, 16 * step, 2 * block))
                    : "memory");
     } else {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(own + (chunk_offset(16 * block, 0) + step * kSliceBytes))
+                   : "r"(start + TileLayout::offset(row, first_chunk + chunk, 16 * block, 2 * step))
                    : "memory");
     }
   }
@@ -54,24 +73,25 @@ struct StridedRows {
   int count;
 
   __device__ Row operator()(int row) const { return {first + row * stride, row < count}; }
+  __device__ StridedRows from(int row) const { return {first + row * stride, stride, count - row}; }
 };
 
 /// The corners of operands, and of what is written, lie at multiples of 16.
 template <int kRows, int kColumns>
-struct alignas(32) Tile {
+struct alignas(128) Tile {
   static_assert(kRows % 16 == 0 && kColumns % 32 == 0);
-  static constexpr int kSliceBytes = slice_bytes(kRows, kColumns);
+  using Places = Layout<kRows, kColumns>;
 
   unsigned char bytes[tile_bytes(kRows, kColumns)];
 
   /// The rows from `row`, summed over the columns from `column`: Q or K in Q Kᵀ.
-  __device__ SharedOperand<kSliceBytes, false> rows(int row = 0, int column = 0) const {
-    return {shared_address(bytes) + corner(row, column)};
+  __device__ SharedOperand<Places, false> rows(int row = 0, int column = 0) const {
+    return {shared_address(bytes), static_cast<u32>(row), static_cast<u32>(column) / 8};
   }
 
   /// The columns from `column`, summed over all rows: V in P V, or P in Pᵀ dO.
-  __device__ SharedOperand<kSliceBytes, true> columns(int column = 0) const {
-    return {rows(0, column).start};
+  __device__ SharedOperand<Places, true> columns(int column = 0) const {
+    return {shared_address(bytes), 0, static_cast<u32>(column) / 8};
   }
 
   /// When `kThreads` neighbours fill the tile, this many copy each row, and each thread has `kRounds` rows.
@@ -92,8 +112,7 @@ struct alignas(32) Tile {
     constexpr int kStep = 8 * kLanes<kThreads>;
     const u32 thread = anew(threadIdx.x);
     const int own_column = thread % kLanes<kThreads> * 8;
-    const u32 to = shared_address(bytes) + corner(0, own_column) +
-                   chunk_offset(own_row<kThreads>(0, thread), thread % 2);
+    const u32 to = shared_address(bytes) + Places::offset(own_row<kThreads>(0, thread), own_column / 8u);
 #pragma unroll
     for (int round = 0; round < kRounds<kThreads>; ++round) {
       const int row = own_row<kThreads>(round, thread);
@@ -102,7 +121,7 @@ struct alignas(32) Tile {
 #pragma unroll
       for (int column = 0; column < kColumns; column += kStep) {
         if (column + kStep > kColumns && column + own_column >= kColumns) break;
-        copy_chunk(to + corner(round * (kThreads / kLanes<kThreads>), column),
+        copy_chunk(to + Places::offset(round * (kThreads / kLanes<kThreads>), column / 8),
                    from.data + (first_column + own_column) + column,
                    from.exists && first_column + own_column + column < end_column);
       }
@@ -118,16 +137,13 @@ struct alignas(32) Tile {
   /// Writes a warp's 16 rows from `row`.
   template <int kWidth>
   __device__ void write(const Fragment<kWidth>& from, int row, int column = 0) {
-    unsigned char* own = bytes + corner(row, column) + 2 * fragment_column();
+    const u32 lane = anew(threadIdx.x) % 32;
+    unsigned char* own = bytes + row * Places::kRowBytes + lane % 4 * 4;
 #pragma unroll
     for (int i = 0; i < from.kSize; ++i) {
-      *reinterpret_cast<u32*>(own + chunk_offset(lane_index() / 4, i / 2 % 2) +
-                              corner(i % 2 * 8, i / 4 * 16)) = from.pairs[i];
+      *reinterpret_cast<u32*>(own + Places::offset(lane / 4, column / 8u, i % 2 * 8, i / 2)) = from.pairs[i];
     }
   }
-
- private:
-  static constexpr u32 corner(u32 row, u32 column) { return 32 * row + column / 16 * kSliceBytes; }
 };
 
 /// Reads the warp's 16 rows from `row` straight into registers. The columns from `end_column` on are zeros.

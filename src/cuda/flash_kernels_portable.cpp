@@ -8,10 +8,12 @@ namespace {
 
 using portable::kMaxSharedBytes;
 
+/// What a thread has for matrices.
+constexpr int kMatrixRegisters = 208;
+
 /// Whether a warp of the backward has the registers for its gradients, the factor it holds and a step's
 /// scores.
 bool fits_registers(const HeadFormat& format, bool capped, bool paired, int step_rows) {
-  constexpr int kMatrixRegisters = 208;
   const int for_dv = sum_registers(format.value_dim);
   const int for_dk = sum_registers(format.head_dim) + operand_registers(format.value_dim);
   const int held = paired ? std::max(for_dv + operand_registers(format.head_dim), for_dk) : for_dv + for_dk;
@@ -22,11 +24,12 @@ bool fits_registers(const HeadFormat& format, bool capped, bool paired, int step
 
 ForwardKernel portable_forward_kernel(const HeadFormat& format, ScoreForm form) {
   const HeadFormat wide = format.padded(portable::kPieceColumns);
-  const auto bytes = [&](int keys) {
-    return portable::forward_shared_bytes(wide.head_dim, wide.value_dim, keys);
-  };
   const int warps = wide.value_dim <= 128 ? 4 : 8;
-  const int keys = bytes(64) <= kMaxSharedBytes ? 64 : 32;
+  const auto bytes = [&](int keys) {
+    return portable::forward_shared_bytes(wide.head_dim, wide.value_dim, warps, keys);
+  };
+  const int registers = operand_registers(wide.head_dim) + sum_registers(wide.value_dim + 64);
+  const int keys = bytes(64) <= kMaxSharedBytes && registers <= kMatrixRegisters ? 64 : 32;
   const std::string traits = instantiate("foveal::portable::FlashForwardTraits", wide.dtype, wide.head_dim,
                                          wide.value_dim, spell(form), wide.selects, warps, keys);
   return {.spec = {"portable/flash_forward.cuh", instantiate("foveal::portable::flash_forward", traits)},

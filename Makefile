@@ -4,7 +4,7 @@
 #   make test              the C++ and the Python tests, on every back end that is present; ARGS go to pytest
 #   make lint              clang-format, clang-tidy, ruff and mypy
 #   make format            rewrite the sources as the formatters want them
-#   make kernels           compile GPU kernels of each family, and fail on spills or serialised wgmma
+#   make kernels           compile GPU kernels of each family for each architecture, and fail on spills or serialised wgmma
 #   make packages          install the C++ package and the wheel under build/, and run a program on each
 #   make sanitize          the C++ tests under AddressSanitizer and UBSan
 #   make sanitize-threads  the C++ tests under ThreadSanitizer
@@ -14,6 +14,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
+PORTABLE_ARCHS ?= sm_80 sm_86 sm_89 sm_100 sm_120
 TOOLS ?= memcheck racecheck synccheck
 
 BIN := $(abspath $(VENV))/bin
@@ -55,8 +56,12 @@ format: $(VENV)/installed
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# The portable kernels fill all 255 registers, and the assemblers of some architectures spill a few.
+kernels: export FOVEAL_CACHE_DIR = $(BUILD)/kernel-cache
 kernels: library
-	FOVEAL_CACHE_DIR=$(BUILD)/kernel-cache $(BIN)/foveal precompile --check $(ARGS)
+	$(BIN)/foveal precompile --check $(ARGS)
+	for arch in $(PORTABLE_ARCHS); do $(BIN)/foveal precompile --check --spill-limit 64 --arch $$arch \
+		--head-dims 128 256 --latent-dims 576/512 --target-heads 128x576 $(ARGS) || exit; done
 
 # Without -S, Python would follow the environment's link to the source tree instead of importing the wheel.
 packages: library

@@ -29,6 +29,17 @@ CUcontext current_context() {
   return context;
 }
 
+TEST(Support, NamesAnOldGpuOrDriver) {
+  const auto refuses = [](const char* reason) {
+    return testing::ThrowsMessage<RuntimeError>(testing::HasSubstr(reason));
+  };
+  EXPECT_NO_THROW(check_support({.name = "A100", .compute_capability = 80}, 13000));
+  EXPECT_THAT([] { check_support({.name = "Tesla T4", .compute_capability = 75}, 13000); },
+              refuses("8.0 (Ampere) or later, but the Tesla T4 has 7.5"));
+  EXPECT_THAT([] { check_support({.name = "A100", .compute_capability = 80}, 12080); },
+              refuses("CUDA 13.0 (release 580 or later), but this one is for CUDA 12.8"));
+}
+
 class HopperTest : public testing::Test {
  protected:
   void SetUp() override {

@@ -117,3 +117,9 @@ def test_check_fails_on_a_slow_kernel(monkeypatch, capsys, fault, message):
     assert main(["precompile", "--families", "flash_attention"]) == 0
     assert main(["precompile", "--families", "flash_attention", "--check"]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("limit", "status"), [("7", 1), ("8", 0)])
+def test_check_allows_spills_up_to_a_limit(monkeypatch, limit, status):
+    monkeypatch.setattr(runtime, "precompile_flash_attention", lambda *_: [replace(CLEAN, spill_bytes=8)])
+    assert main(["precompile", "--families", "flash_attention", "--check", "--spill-limit", limit]) == status

@@ -124,12 +124,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="D[/DV]",
         help="head sizes of a sparse layer, for the tokens that it expands (default: 192/128)",
     )
-    parser.add_argument("--arch", type=architecture, default="sm_90a", help="default: %(default)s (Hopper)")
+    parser.add_argument(
+        "--arch",
+        type=architecture,
+        default="sm_90a",
+        help="such as sm_80, sm_89 or sm_120 (default: %(default)s, Hopper)",
+    )
     parser.add_argument(
         "-j", "--jobs", type=positive_int, help="compilations at once (default: one for each core)"
     )
     parser.add_argument(
         "--check", action="store_true", help="fail if a kernel spills registers or its wgmma is serialised"
+    )
+    parser.add_argument(
+        "--spill-limit",
+        type=positive_int,
+        default=0,
+        metavar="BYTES",
+        help="spills that --check allows a kernel",
     )
 
 
@@ -172,7 +184,11 @@ def run(arguments: argparse.Namespace) -> int:
         end=" ",
     )
     print(runtime.info().cache_directory, flush=True)
-    faults = [fault for kernel in kernels for fault in _faults(kernel)] if arguments.check else []
+    faults = (
+        [fault for kernel in kernels for fault in _faults(kernel, arguments.spill_limit)]
+        if arguments.check
+        else []
+    )
     for fault in faults:
         print(f"foveal precompile: {fault}", file=sys.stderr)
     return 1 if faults else 0
@@ -206,6 +222,10 @@ def _cells(kernel: KernelReport) -> list[str]:
     ]
 
 
-def _faults(kernel: KernelReport) -> list[str]:
-    spills = [f"{kernel.name} spills {kernel.spill_bytes} bytes of registers"] if kernel.spill_bytes else []
+def _faults(kernel: KernelReport, spill_limit: int) -> list[str]:
+    spills = (
+        [f"{kernel.name} spills {kernel.spill_bytes} bytes of registers"]
+        if kernel.spill_bytes > spill_limit
+        else []
+    )
     return spills + ([f"{kernel.name} has serialised wgmma"] if kernel.serialized_wgmma else [])

@@ -1,0 +1,51 @@
+"""Which GPU back end runs. The rest of the suite tests the one that FOVEAL_GPU_BACKEND selects."""
+
+import pytest
+import torch
+
+import foveal
+from foveal import runtime
+from harness import BF16, assert_identical, random
+
+
+@pytest.mark.parametrize(("forced", "arch"), [("", "sm_86"), ("portable", "sm_90a")])
+def test_precompile_follows_the_architecture_and_the_setting(monkeypatch, tmp_path, forced, arch):
+    monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("FOVEAL_GPU_BACKEND", forced)
+    names = " ".join(report.name for report in runtime.precompile_flash_attention(BF16, 32, 32, arch=arch))
+    assert "portable::flash_backward" in names and "hopper" not in names
+    assert {kernel.arch for kernel in runtime.info().cached_kernels} == {arch}
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_80a", "compute_80", "sm_", "sm_99999999999"])
+def test_an_architecture_that_no_gpu_would_use_is_refused(arch):
+    with pytest.raises(ValueError, match=f"sm_90a for Hopper.* not {arch}"):
+        runtime.precompile_mla_attention(BF16, 576, 512, arch)
+
+
+@pytest.mark.parametrize(
+    ("forced", "message"), [("hopper", "needs sm_90, but the GPU is sm_120"), ("fast", "hopper or portable")]
+)
+def test_a_setting_that_cannot_be_followed_is_refused(monkeypatch, forced, message):
+    monkeypatch.setenv("FOVEAL_GPU_BACKEND", forced)
+    with pytest.raises(ValueError, match=f"FOVEAL_GPU_BACKEND.*{message}"):
+        runtime.precompile_indexer(BF16, 4, 64, 16, 160, "sm_120")
+
+
+def test_the_setting_is_read_at_each_call(gpu, monkeypatch):
+    q = random(1, 200, 2, 64, device=gpu)
+
+    def run(forced):
+        monkeypatch.setenv("FOVEAL_GPU_BACKEND", forced)
+        with torch.profiler.profile(
+            activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+        ) as profile:
+            out = foveal.flash_attn_func(q, q, q)
+            torch.cuda.synchronize()
+        return {"out": out}, " ".join(event.key for event in profile.key_averages())
+
+    best = "hopper" if torch.cuda.get_device_capability() == (9, 0) else "portable"
+    first, kernels = run("portable")
+    assert "portable::flash_forward" in kernels
+    assert f"{best}::flash_forward" in run("")[1]
+    assert_identical(run("portable")[0], first)

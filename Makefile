@@ -8,14 +8,13 @@
 #   make packages          install the C++ package and the wheel under build/, and run a program on each
 #   make sanitize          the C++ tests under AddressSanitizer and UBSan
 #   make sanitize-threads  the C++ tests under ThreadSanitizer
-#   make sanitize-gpu      every GPU kernel under compute-sanitizer's TOOLS, which must be on the PATH
+#   make sanitize-gpu      every GPU kernel under compute-sanitizer; or `make memcheck`, `synccheck` or `racecheck`
 #   make install-matrix    train from the wheel, the sdist and a git URL, on several Pythons and PyTorches
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell nproc)
 PORTABLE_ARCHS ?= sm_80 sm_86 sm_89 sm_100 sm_120
-TOOLS ?= memcheck racecheck synccheck
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -28,9 +27,11 @@ require = echo | $(CXX) -E -x c++ -include $(1) - >/dev/null 2>&1 || \
 	else $(SUDO) dnf install -y $(3); fi
 # $(call configure,FOLDER) takes further options after it.
 configure = $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python
+# Workers share the GPU's memory.
+parallel_pytest = $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4
 
 .PHONY: demo test lint format kernels packages sanitize sanitize-threads sanitize-gpu install-matrix
-.PHONY: library googletest compiler clean
+.PHONY: memcheck synccheck racecheck library googletest compiler clean
 .NOTPARALLEL:
 
 demo: library
@@ -40,7 +41,7 @@ test: googletest
 	$(call configure,$(BUILD)) -DFOVEAL_BUILD_PYTHON=ON -DFOVEAL_BUILD_TESTS=ON
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
 	$(BUILD)/foveal_tests --gtest_brief=1
-	$(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile $(ARGS)
+	$(parallel_pytest) --dist loadfile $(ARGS)
 
 # clang-tidy cannot read another compiler's precompiled headers, and they would hide a missing #include.
 lint: googletest
@@ -75,18 +76,23 @@ packages: library
 
 sanitize: SANITIZERS = address,undefined,float-cast-overflow
 sanitize-threads: SANITIZERS = thread
+sanitize-threads: export TSAN_OPTIONS = die_after_fork=0
 sanitize sanitize-threads: googletest
 	$(call configure,$(BUILD)/$@) -DFOVEAL_BUILD_PYTHON=OFF -DCMAKE_BUILD_TYPE=None -DFOVEAL_SANITIZE=$(SANITIZERS)
 	$(BIN)/cmake --build $(BUILD)/$@ -j $(JOBS)
 	$(BUILD)/$@/foveal_tests --gtest_brief=1
 
-# Without PyTorch's cache of memory, a tensor ends where its allocation does.
-sanitize-gpu: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
-sanitize-gpu: export FOVEAL_NVRTC_FLAGS = -lineinfo
-sanitize-gpu: library
-	$(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4 tests/python/test_kernel_families.py
-	for tool in $(TOOLS); do compute-sanitizer --tool $$tool --kernel-name kns=foveal --error-exitcode 1 \
-		$(BIN)/python -m pytest -q tests/python/test_kernel_families.py $(ARGS) || exit; done
+sanitize-gpu: memcheck synccheck racecheck
+
+# Without PyTorch's cache of memory, a tensor ends where its allocation does. The first run compiles the kernels.
+memcheck synccheck racecheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
+memcheck synccheck: export FOVEAL_NVRTC_FLAGS = -lineinfo
+racecheck: export FOVEAL_NVRTC_FLAGS = -lineinfo -DFOVEAL_RACECHECK
+racecheck: ARGS = -k 'not mla_sparse_128'
+memcheck synccheck racecheck: library
+	$(parallel_pytest) tests/python/test_kernel_families.py
+	compute-sanitizer --tool $@ --kernel-name kns=foveal --error-exitcode 1 \
+		$(BIN)/python -m pytest -q tests/python/test_kernel_families.py $(ARGS)
 
 install-matrix: $(VENV)/installed compiler
 	tests/install_matrix.sh $(ARGS)

@@ -24,7 +24,7 @@ for row in "$@"; do
   [[ $torch == newest ]] && requirement=torch || requirement="torch==$torch"
   uv venv --quiet --clear --python "$python" environment
   uv pip install --quiet --python environment --reinstall-package foveal "${sources[$source]}" "$requirement"
-  environment/bin/foveal train --steps 8 >train.log || { cat train.log; exit 1; }
+  environment/bin/foveal train --steps 8 >train.log 2>&1 || { cat train.log; exit 1; }
   environment/bin/python -c "import platform, torch
 print(f'== $source passed on Python {platform.python_version()} with PyTorch {torch.__version__}')"
 done

@@ -47,6 +47,8 @@ ffi::Any get_info(Call& /*call*/) {
                 rows(kernel_cache_contents()), rows(cuda_devices())};
 }
 
+ffi::Any get_backend(Call& call) { return gpu_backend(call.value<int>()); }
+
 ffi::Any add_directory(Call& call) {
   add_library_directory(call.value<std::string>());
   return {};
@@ -93,6 +95,7 @@ ffi::Any precompile_index(Call& call) {
 FOVEAL_EXPORT(version, get_version)
 FOVEAL_EXPORT(kernel_stats, get_stats)
 FOVEAL_EXPORT(info, get_info)
+FOVEAL_EXPORT(gpu_backend, get_backend)
 FOVEAL_EXPORT(add_library_directory, add_directory)
 FOVEAL_EXPORT(precompile_norm_rope, precompile_norms)
 FOVEAL_EXPORT(precompile_flash_attention, precompile_flash)

@@ -76,6 +76,11 @@ def info() -> Info:
     )
 
 
+def gpu_backend(compute_capability: int) -> str:
+    """The kernels that such a GPU runs, "hopper" or "portable". FOVEAL_GPU_BACKEND may force them."""
+    return str(library.gpu_backend(compute_capability))
+
+
 def precompile_norm_rope(dtype: torch.dtype, arch: str = "sm_90a") -> list[KernelReport]:
     """Caches the norms, rotations, compressors and tables of a layer of any size."""
     return [KernelReport(*fields) for fields in library.precompile_norm_rope(dtype, arch)]

@@ -13,7 +13,7 @@ namespace foveal::cuda {
 /// The kernels of `kernels/hopper` or of `kernels/portable`.
 enum class Backend { kHopper, kPortable };
 
-/// The best back end for a compute capability, or the one that FOVEAL_GPU_BACKEND names.
+/// The one that `gpu_backend` names.
 Backend backend_for(int compute_capability);
 
 struct Gpu {

@@ -8,6 +8,17 @@ from foveal import runtime
 from harness import BF16, assert_identical, random
 
 
+def test_the_compute_capability_decides(monkeypatch):
+    monkeypatch.delenv("FOVEAL_GPU_BACKEND", raising=False)
+    assert [runtime.gpu_backend(n) for n in (80, 89, 90, 100, 120)] == [
+        "portable",
+        "portable",
+        "hopper",
+        "portable",
+        "portable",
+    ]
+
+
 @pytest.mark.parametrize(("forced", "arch"), [("", "sm_86"), ("portable", "sm_90a")])
 def test_precompile_follows_the_architecture_and_the_setting(monkeypatch, tmp_path, forced, arch):
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))

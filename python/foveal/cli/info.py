@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     for index, gpu in enumerate(info.devices):
         size = f"{gpu.multiprocessors} multiprocessors, {format_bytes(gpu.memory_bytes)}"
-        lines.append((f"GPU {index}", f"{gpu.name}, sm_{gpu.compute_capability}, {size}"))
+        capability = gpu.compute_capability
+        kind = f"{runtime.gpu_backend(capability)} back end" if capability >= 80 else "too old"
+        lines.append((f"GPU {index}", f"{gpu.name}, sm_{capability}, {size}, {kind}"))
     if not info.devices:
         lines.append(("GPU", "none"))
 

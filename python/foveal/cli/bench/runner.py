@@ -16,8 +16,11 @@ from foveal.cli.common import describe_device
 
 def new_report(device: torch.device) -> Report:
     versions = {"foveal": foveal.__version__, "PyTorch": str(torch.__version__)}
-    if device.type == "cuda" and (cudnn := torch.backends.cudnn.version()):
-        versions["cuDNN"] = f"{cudnn // 10000}.{cudnn // 100 % 100}"
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        versions["foveal"] += f" ({foveal.runtime.gpu_backend(10 * major + minor)} back end)"
+        if cudnn := torch.backends.cudnn.version():
+            versions["cuDNN"] = f"{cudnn // 10000}.{cudnn // 100 % 100}"
     return Report(describe_device(device), datetime.date.today().isoformat(), versions)
 
 

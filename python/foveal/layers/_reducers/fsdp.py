@@ -4,12 +4,17 @@ FSDP reduces a group of weights in its `post_backward`, as soon as the backward 
 a delayed gradient of the group waits, that only accumulates. The flush of the last one then runs it again.
 """
 
+import weakref
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, distributed
 from torch.distributed._composable_state import _module_state_mapping
 
 from foveal.layers._reducers.base import Part, Reducer, overriding
+
+_FOLLOWED: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # groups, by process group
+_OUT_OF_ORDER = "under fully_shard, all ranks must flush their layers' weight gradients in the same order"
 
 
 class ShardedGroup(Reducer):
@@ -22,6 +27,11 @@ class ShardedGroup(Reducer):
         self.held = False  # FSDP has wanted to reduce.
         self.all_reduces = False  # It has also wanted to, across the replicas of a hybrid mesh.
         self.reducing = False
+        # Ranks meet their groups in the order of the backward, so they give each the same number.
+        self.numbers = {}
+        for name in ("shard_process_group", "replicate_process_group"):
+            if (ranks := getattr(group.mesh_info, name, None)) is not None:
+                self.numbers[ranks] = _FOLLOWED[ranks] = _FOLLOWED.get(ranks, 0) + 1
         self.post_backward, group.post_backward = group.post_backward, self._hold_or_reduce
 
     def stepped_weight(self, weight: Tensor) -> Tensor:
@@ -69,6 +79,7 @@ class ShardedGroup(Reducer):
         """A flush may come between a forward and its backward, so the group's state is left as it is."""
         if not self.held or self.is_waiting():
             return
+        self._check_order()
         with overriding(
             self.group,
             reduce_grads=True,
@@ -78,6 +89,17 @@ class ShardedGroup(Reducer):
         ):
             self.post_backward()
         self.held, self.all_reduces, self.reducing = False, False, True
+
+    def _check_order(self) -> None:
+        """Ranks that reduced different groups of one size would mix their gradients, and nothing would fail.
+
+        The check is on the device and in the reduction's stream, so neither the host nor the products wait.
+        """
+        with self.group.device_handle.stream(self.group.comm_ctx.reduce_scatter_stream):
+            for ranks, number in self.numbers.items():
+                extremes = torch.arange(-number, number + 1, 2 * number, device=self.group.device)
+                distributed.all_reduce(extremes, distributed.ReduceOp.MAX, ranks)
+                torch._assert_async(extremes.sum() == 0, _OUT_OF_ORDER)
 
 
 def follow(weight: Tensor) -> ShardedGroup | None:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.functional import pad
 
+from foveal._operator import exports_gradients
+
 _HOST_TIMEOUT = timedelta(minutes=30)
 _HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -34,19 +36,19 @@ class Ranks:
 
     def sum(self, part: Tensor) -> Tensor:
         """The sum over the ranks, which all go on to do the same with it: each has the whole gradient."""
-        return part if self.size == 1 else _Sum.apply(part, self.group)
+        return part if self.size == 1 else self._send(_Sum, part)
 
     def fan_out(self, x: Tensor) -> Tensor:
         """x, which all ranks have, for work that they divide: its gradient is summed."""
-        return x if self.size == 1 else _SumGradient.apply(x, self.group, 1)
+        return x if self.size == 1 else self._send(_SumGradient, x, 1)
 
     def keep_equal(self, x: Tensor) -> Tensor:
         """x, which all ranks have, for work that each repeats: its gradient is averaged, to the same bits."""
-        return x if self.size == 1 else _SumGradient.apply(x, self.group, self.size)
+        return x if self.size == 1 else self._send(_SumGradient, x, self.size)
 
     def stack(self, own: Tensor) -> Tensor:
         """Every rank's tensor, along a new first axis. Each gets the sum of the gradients of its own."""
-        return own[None] if self.size == 1 else _Stack.apply(own, self.group)
+        return own[None] if self.size == 1 else self._send(_Stack, own)
 
     def stripe(self, x: Tensor, dim: int) -> Tensor:
         """A view of every `size`-th entry along `dim`, from that of this rank on."""
@@ -69,6 +71,14 @@ class Ranks:
         table[self.rank] = torch.tensor(numbers, device="cpu")
         _host_group(self.group).allreduce(table).wait()
         return table.tolist()
+
+    def _send(self, collective: Any, x: Tensor, *options: int) -> Tensor:
+        if exports_gradients():
+            raise RuntimeError(
+                "torch.export, and so pipelining.pipeline(), would drop the collectives in the backward of a "
+                "cp_group or tp_group; give the module to PipelineStage, or export under torch.no_grad()"
+            )
+        return collective.apply(x, self.group, *options)
 
 
 ALONE = Ranks()

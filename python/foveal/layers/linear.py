@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal._operator import autocast
+from foveal._operator import autocast, exports_gradients
 from foveal.layers._address import Addressable, find
 from foveal.layers._products import (
     add_weight_gradient,
@@ -46,6 +46,8 @@ class Linear(Addressable, nn.Linear):
             raise TypeError(
                 f"the input is {x.dtype} on {x.device}, but the weight is {weight.dtype} on {weight.device}"
             )
+        if exports_gradients():
+            return super().forward(x)
         if (
             torch.is_grad_enabled()
             and weight.requires_grad

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal._operator import exports_gradients
+
 
 class _AttachLoss(torch.autograd.Function):
     @staticmethod
@@ -16,6 +18,17 @@ class _AttachLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, None]:
         return dout, ctx.saved_tensors[0].clone(), None
+
+
+@torch.library.custom_op("foveal::attach_loss", mutates_args=())
+def _attach_in_graph(out: Tensor, loss: Tensor, seed: Tensor) -> Tensor:
+    return out.clone()
+
+
+_attach_in_graph.register_fake(lambda out, *_: torch.empty_like(out))
+_attach_in_graph.register_autograd(
+    _AttachLoss.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[2])
+)
 
 
 def attach_loss(out: Tensor, indexer_loss: Tensor, scale: float | Tensor = 1.0) -> Tensor:
@@ -33,4 +46,5 @@ def attach_loss(out: Tensor, indexer_loss: Tensor, scale: float | Tensor = 1.0) 
     if not indexer_loss.requires_grad:
         return out
     factor = scale.detach().reshape(()) if isinstance(scale, Tensor) else scale
-    return _AttachLoss.apply(out, indexer_loss, torch.ones_like(indexer_loss) * factor)
+    attach = _attach_in_graph if exports_gradients() else _AttachLoss.apply
+    return attach(out, indexer_loss, torch.ones_like(indexer_loss) * factor)

@@ -7,6 +7,7 @@ import torch
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
+import csa_cases
 import foveal
 from harness import int32, usual_dtype
 from layer_cases import KINDS, assert_near, gradients, make_layer, normal
@@ -19,8 +20,9 @@ STEPS = [[(20, 0, 5, 0), (3, 19, 0, 7), (18, 0, 2, 0)], [(0, 21, 0, 4), (0, 0, 0
 class Model(nn.Module):
     def __init__(self, device, delay, kind="sparse", shared=False, reentrant=None):
         super().__init__()
-        options = {"delay_wgrad_compute": delay, "indexer_loss_reduction": "sum", **KINDS[kind]}
-        self.layers = nn.ModuleList(make_layer(device, **options) for _ in range(2))
+        options = {"delay_wgrad_compute": delay, "indexer_loss_reduction": "sum"}
+        make = csa_cases.make_layer if kind == "compressed" else partial(make_layer, **KINDS[kind])
+        self.layers = nn.ModuleList(make(device, **options) for _ in range(2))
         if shared:
             self.layers[1] = self.layers[0]
         self.reentrant = reentrant

@@ -107,6 +107,15 @@ def fsdp_reduces_once_after_the_last_flush(device):
     optimizer.step()
 
 
+def fsdp_refuses_ranks_that_flush_in_different_orders(device):
+    model = Model(device, True)
+    shard(device, model, model.layers)(*own_batch(device)).backward()
+    with pytest.raises(RuntimeError, match="in the same order"):
+        model.layers[distributed.get_rank()].backward_dw()
+    assert not gradients(model)
+    foveal.discard_weight_grads(model)
+
+
 def fsdp_keeps_nothing_of_a_discarded_step(device):
     model = Model(device, True)
     shard(device, model, model.layers)(*own_batch(device)).backward()
@@ -210,6 +219,7 @@ DDP = {
     "finding unused": partial(ddp, wrapper={"find_unused_parameters": True}, kind="expanded"),
     **{f"flushed {when}": partial(ddp, flush=when) for when in FLUSHES},
     "delayed, warmup": partial(ddp, flush="as each rank likes", kind="warmup"),
+    "delayed, compressed": partial(ddp, flush="one by one", kind="compressed"),
     "delayed, always reducing": partial(ddp, flush="at once", sync_all=True),
     "delayed, bucket views": partial(ddp, flush="one by one", wrapper={"gradient_as_bucket_view": True}),
     "delayed, a layer used twice": partial(ddp, flush="one by one", shared=True),
@@ -219,8 +229,6 @@ DDP = {
     **by_name(
         ddp_with_computed_weights,
         ddp_refuses_options,
-        ddp_refuses_its_other_reducers,
-        ddp_refuses_a_compiled_delay,
         ddp_refuses_main_grad,
         ddp_refuses_a_weight_used_elsewhere,
         ddp_refuses_a_forward_before_the_flush,
@@ -233,6 +241,7 @@ FSDP = {
     "checkpointed": partial(fsdp, reentrant=False),
     **{f"flushed {when}": partial(fsdp, flush=when) for when in FLUSHES[2:]},
     "delayed, warmup": partial(fsdp, flush="as each rank likes", kind="warmup"),
+    "delayed, compressed": partial(fsdp, flush="at the end", kind="compressed"),
     "delayed, always reducing": partial(fsdp, flush="before the next backward", sync_all=True),
     "delayed, one group": partial(fsdp, flush="one by one", parts=()),
     "delayed, groups of one projection": partial(fsdp, flush="at the end", parts=PROJECTIONS),
@@ -243,14 +252,20 @@ FSDP = {
         fsdp_in_mixed_precision_gives_the_same_bits,
         fsdp_reduces_once_after_the_last_flush,
         fsdp_keeps_nothing_of_a_discarded_step,
-        fsdp_around_a_compiled_layer,
         fsdp_refuses_a_part_that_is_never_called,
     ),
 }
+COMPILED = by_name(ddp_refuses_its_other_reducers, ddp_refuses_a_compiled_delay, fsdp_around_a_compiled_layer)
 
 
-def test_two_ranks(device):
-    run_on_ranks({f"DDP, {name}": case for name, case in DDP.items()} | FSDP, 2, device)
+@pytest.mark.parametrize("cases", [DDP, FSDP, COMPILED], ids=["ddp", "fsdp", "compiled"])
+def test_two_ranks(device, cases):
+    run_on_ranks(cases, 2, device)
+
+
+def test_the_order_of_flushes_on_the_cpu():
+    """On a GPU the error is an assertion on the device, which ends the process."""
+    run_on_ranks(by_name(fsdp_refuses_ranks_that_flush_in_different_orders), 2, "cpu")
 
 
 def test_fsdp_with_gradients_on_the_host(gpu):
@@ -258,7 +273,7 @@ def test_fsdp_with_gradients_on_the_host(gpu):
     run_on_ranks({"offloaded": offloaded}, 2, gpu)
 
 
-def test_four_ranks():
+def test_four_ranks_on_the_cpu():
     cases = {wrapper.__name__: partial(wrapper, flush="as each rank likes") for wrapper in (ddp, fsdp)}
     run_on_ranks(cases | by_name(hybrid_fsdp_that_all_reduces_last), 4, "cpu")
 

@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import foveal
+from distributed_cases import whole_gradients
 from foveal.cli.train import loop, team
 from foveal.cli.train.settings import Settings
 from foveal.layers import _core, _tensor_parallel
@@ -299,25 +299,25 @@ def new_weights_agree_but_for_the_shards(cp, tp, device):
             assert weight.dim() == 1 or weight.std().item() == pytest.approx(CONFIG.initializer_range, 0.1)
 
 
-def under_data_parallelism(cp, wrapper, delay, device):
-    """Each group of `cp` ranks has a batch of its own, and the wrapper averages over all ranks."""
-    world = distributed.get_world_size()
+def under_data_parallelism(cp, tp, wrapper, delay, device):
+    """Each `cp` by `tp` ranks have their own batch. The wrapper averages over those with the same heads."""
+    mesh = distributed.init_device_mesh(
+        device, (distributed.get_world_size() // tp, tp), mesh_dim_names=("data", "heads")
+    )["data"]
     whole = make_layer(device, config=SUMMED)
-    layer = divided(whole, cp, 1, delay_wgrad_compute=delay)
+    layer = divided(whole, cp, tp, delay_wgrad_compute=delay)
     if wrapper == "ddp":
-        model = DistributedDataParallel(layer)
+        model = DistributedDataParallel(layer, process_group=mesh.get_group())
     else:
-        model = fully_shard(layer, mesh=DeviceMesh.from_group(distributed.group.WORLD, device))
+        model = fully_shard(layer, mesh=mesh)
     for lengths in ((33, 20), (1, 27), (25, 0)):
-        batches = [normal(2, length, device=device) for length in lengths[: world // cp]]
+        batches = [normal(2, length, device=device) for length in lengths[: mesh.size() // cp]]
         for batch in batches:
             step(whole, *batch)
-        step(model, *own_part(layer, *batches[distributed.get_rank() // cp], {})[:2])
+        step(model, *own_part(layer, *batches[mesh.get_local_rank() // cp], {})[:2])
         foveal.flush_weight_grads(layer)
-    grads = {
-        name: grad if wrapper == "ddp" else grad.full_tensor() for name, grad in gradients(layer).items()
-    }
-    assert_near({name: world * grad for name, grad in grads.items()}, gradients(whole), usual_dtype(device))
+    grads = {name: grad * mesh.size() / cp for name, grad in whole_gradients(layer).items()}
+    assert_near(assembled(layer, grads), gradients(whole), usual_dtype(device))
 
 
 def compiles_whole(cp, tp, way, device):
@@ -325,6 +325,8 @@ def compiles_whole(cp, tp, way, device):
     layer = divided(whole, cp, tp)
     call = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=False)
     compare(whole, layer, *rows(2, 21, device, global_length=21), call=call)
+    with pytest.raises(RuntimeError, match="would drop the collectives"):
+        torch.export.export(layer, (normal(8 // cp, device=device),), {"global_length": 8})
 
 
 def tokens_are_dealt_evenly(device):
@@ -400,15 +402,14 @@ def cases(functions, *arguments):
     return {f"{function.__name__}{arguments}": partial(function, *arguments) for function in functions}
 
 
-TWO_RANKS = (
-    cases(CALLS, 2, 1)
-    | cases(CALLS + OF_SHARDS, 1, 2)
-    | cases([under_data_parallelism], 2, "ddp", True)
-    | cases([tokens_are_dealt_evenly, a_group_without_the_cpu_serves, mistakes_are_named_on_every_rank])
-    | cases([only_long_stripes_expand])
-    | cases([compiles_whole], 2, 1, "expanded")
-    | cases([compiles_whole], 1, 2, "sparse")
-)
+OF_GROUPS = (tokens_are_dealt_evenly, a_group_without_the_cpu_serves, mistakes_are_named_on_every_rank)
+TWO_RANKS = {
+    "context": cases(CALLS, 2, 1),
+    "tensor": cases(CALLS, 1, 2),
+    "others": cases(OF_SHARDS, 1, 2)
+    | cases([under_data_parallelism], 2, 1, "ddp", True)
+    | cases([*OF_GROUPS, only_long_stripes_expand]),
+}
 FOUR_RANKS = (
     cases([every_way, ranks_without_tokens, under_checkpointing_and_autocast], 2, 2)
     | cases(
@@ -417,17 +418,25 @@ FOUR_RANKS = (
     | cases([every_way, ranks_without_tokens], 4, 1)
     | cases([every_argument, checkpoints_are_cut_and_gathered], 1, 4)
     | cases([the_command_trains_as_one_process], 1, 2)
-    | cases([under_data_parallelism], 2, "ddp", False)
-    | cases([under_data_parallelism], 2, "ddp", True)
-    | cases([under_data_parallelism], 2, "fsdp", False)
+    | cases([under_data_parallelism], 2, 1, "ddp", False)
+    | cases([under_data_parallelism], 2, 1, "fsdp", False)
+    | cases([under_data_parallelism], 2, 2, "ddp", True)
+    | cases([under_data_parallelism], 1, 2, "fsdp", True)
 )
 
 
-def test_two_ranks(device):
-    run_on_ranks(TWO_RANKS, 2, device, seconds=400)
+@pytest.mark.parametrize("part", TWO_RANKS)
+def test_two_ranks(device, part):
+    run_on_ranks(TWO_RANKS[part], 2, device, seconds=400)
 
 
-def test_four_ranks():
+def test_compilation_on_the_cpu():
+    """A compiled all-gather is a coalesced one, in which Gloo crashes on a GPU's tensors."""
+    compiled = cases([compiles_whole], 2, 1, "expanded") | cases([compiles_whole], 1, 2, "sparse")
+    run_on_ranks(compiled, 2, "cpu", seconds=400)
+
+
+def test_four_ranks_on_the_cpu():
     run_on_ranks(FOUR_RANKS, 4, "cpu", seconds=400)
 
 

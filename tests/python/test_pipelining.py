@@ -121,11 +121,20 @@ CASES = {
 }
 
 
+def test_an_exported_stage_trains():
+    """`pipelining.pipeline` splits an exported graph, which has lost every `autograd.Function`."""
+    stage, reference = Stage("cpu", True, 0), Stage("cpu", False, 0)
+    inputs = normal(2, LENGTH, device="cpu"), int32([LENGTH, 19], "cpu")
+    for model in (torch.export.export(stage, inputs).module(), reference):
+        model(*inputs).square().sum().backward()
+    assert_near(gradients(stage), gradients(reference), torch.float32)
+
+
 def test_schedules(device):
     run_on_ranks(CASES, 2, device)
 
 
-def test_schedules_with_data_parallelism():
+def test_schedules_with_data_parallelism_on_the_cpu():
     cases = {
         f"{schedule}, {wrap.__name__}": partial(pipeline, schedule=schedule, delay=True, wrap=wrap)
         for schedule, wrap in (

@@ -189,6 +189,14 @@ def test_unsupported_masks_are_refused():
         torch.zeros(1) + masking_utils.create_causal_mask(*arguments)
 
 
+def test_a_causal_mask_without_cache_and_positions_is_refused():
+    """As in a release that made its masks elsewhere, where packed documents would otherwise go unnoticed."""
+    foveal.hf.register()
+    describe = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["foveal"]
+    with pytest.raises(ValueError, match="past_key_values and position_ids"):
+        describe(q_length=3, kv_length=3, mask_function=masking_utils.causal_mask_function)
+
+
 def test_transformers_is_needed_only_on_use(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     monkeypatch.setattr(foveal, "integrations", foveal.integrations)

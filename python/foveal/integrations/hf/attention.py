@@ -76,7 +76,10 @@ def checked_mask(
     if not isinstance(mask, Mask):
         refuse("ready-made masks, such as 4-D ones: pass a [batch, tokens] attention_mask, or position_ids")
     if (mask.queries, mask.keys) != (queries, keys):
-        refuse(f"a mask for {mask.queries} queries and {mask.keys} keys in a layer with {queries} and {keys}")
+        refuse(
+            f"a mask for {mask.queries} queries and {mask.keys} keys in a layer with {queries} and {keys}; "
+            "for DeepSeek-V4's compressed keys there is foveal.hf.patch"
+        )
     if causal not in (None, mask.causal) or reach not in (None, mask.reach):
         refuse(f"is_causal={causal} and sliding_window={window} in a layer whose mask says otherwise")
     if mask.reach is not None and mask.reach < 0:

@@ -64,11 +64,19 @@ def _factors(function: Callable) -> Iterator[tuple[str, dict[str, Any]]]:
         yield name, captured
 
 
-def _callers_arguments() -> dict[str, Any]:
-    """Those of `create_causal_mask`: an attention function never sees the cache, nor always the positions."""
+def _cache_and_positions() -> tuple[Any, Tensor | None]:
+    """The arguments of `create_causal_mask`, read from its frame.
+
+    It passes on neither, and an attention function never sees the cache, nor always the positions. Without
+    them, packed documents might see one another.
+    """
     frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
-    caller = next((frame for frame in frames if frame.f_globals.get("__name__") == _MASKING), None)
-    return {} if caller is None else caller.f_locals
+    arguments = next((frame.f_locals for frame in frames if frame.f_globals.get("__name__") == _MASKING), {})
+    if not {"past_key_values", "position_ids"} <= arguments.keys():
+        refuse(
+            f"a causal mask that {_MASKING} does not make from past_key_values and position_ids, as in 5.17"
+        )
+    return arguments["past_key_values"], arguments["position_ids"]
 
 
 def describe_mask(
@@ -83,11 +91,11 @@ def describe_mask(
 ) -> Mask:
     """The entry for `AttentionMaskInterface`. Its other arguments only say how to store a mask."""
     mask = Mask(q_length, kv_length)
-    mask.cache, mask.position_ids = map(_callers_arguments().get, ("past_key_values", "position_ids"))
     reaches, one_sided = [], False
     for name, captured in _factors(mask_function):
         if name == "causal_mask_function":
             mask.causal = True
+            mask.cache, mask.position_ids = _cache_and_positions()
         elif name == "sliding_window_overlay":
             reaches.append(captured["sliding_window"] - 1)
             one_sided = True

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.integrations.hf.attention import check_options, checked_mask, register
+from foveal.integrations.hf.attention import NAME, check_options, checked_mask, register
 from foveal.integrations.hf.indexer_loss import IndexerLosses, warn_of_lost_loss
 from foveal.integrations.hf.layout import Sequences, find_layout
 from foveal.integrations.hf.mask import refuse
@@ -89,6 +89,11 @@ class PatchedAttention:
     ) -> tuple:
         module, cache, device = self.module, past_key_values, hidden_states.device
         check_options(module, module.attention_dropout if module.training else 0.0, others)
+        if (chosen := module.config._attn_implementation) != NAME:  # Its masks may have dropped the padding.
+            raise ValueError(
+                f"{self.path} is patched, but the model's attn_implementation has become {chosen!r}; "
+                "patch it again, or load it anew to run it unpatched"
+            )
         rows, length = hidden_states.shape[:2]
         if cache is not None and cache.is_compileable:
             refuse("static caches")

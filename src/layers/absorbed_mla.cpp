@@ -167,9 +167,8 @@ AbsorbedMla::Forward AbsorbedMla::forward(const Context& context, const MlaBatch
   saved.tokens.zero_padding(context, batch.hidden, saved.hidden);
   trunk.project(saved);
 
-  if (indexer_mode() != IndexerMode::kWarmup) saved.indices = batch.indices;
-  const bool selects = indexer_mode() != IndexerMode::kWarmup && !batch.indices;
-  const bool learns = indexer_mode() != IndexerMode::kFrozen && options_.dsa.loss_coefficient != 0;
+  const auto [given, selects, learns] = IndexerTasks(indexer_mode(), batch, options_.dsa.loss_coefficient);
+  saved.indices = given;
   if (weights_.indexer && (selects || learns)) {
     saved.indexer.emplace(context, *weights_.indexer, options_.dsa, saved.tokens, saved.hidden,
                           saved.query_latent);
@@ -181,17 +180,10 @@ AbsorbedMla::Forward AbsorbedMla::forward(const Context& context, const MlaBatch
   }
   trunk.attend(saved);
 
-  Forward result{Linear(weights_.proj).forward(context, join_heads(saved.heads)),
-                 context.allocator->allocate({1}, DType::kFloat32, batch.hidden.device()), saved.indices};
-  // A selection that came from outside may give keys to padding.
-  if (batch.indices) saved.tokens.zero_padding(context, result.out, result.out);
-  if (saved.indexer) {
-    saved.indexer->loss_forward(context, trunk.attention(saved), result.indexer_loss);
-  } else {
-    runtime::fill(context, result.indexer_loss, 0);
-  }
-  result.saved = std::make_shared<const Saved>(std::move(saved));
-  return result;
+  const Tensor out = Linear(weights_.proj).forward(context, join_heads(saved.heads));
+  return finish_forward(context, batch, out, saved, [&](const TensorView& loss) {
+    saved.indexer->loss_forward(context, trunk.attention(saved), loss);
+  });
 }
 
 void AbsorbedMla::backward(const Context& context, const Saved& saved, const TensorView& dout,

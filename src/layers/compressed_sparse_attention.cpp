@@ -212,9 +212,8 @@ CompressedSparseAttention::Forward CompressedSparseAttention::forward(const Cont
   Saved saved{
       {weights_.kv.value.data(), tokens.count()}, tokens, Trunk(context, weights_, options_, tokens, hidden)};
 
-  if (indexer_mode() != IndexerMode::kWarmup) saved.indices = batch.indices;
-  const bool selects = indexer_mode() != IndexerMode::kWarmup && !batch.indices;
-  const bool learns = indexer_mode() != IndexerMode::kFrozen && options_.loss_coefficient != 0;
+  const auto [given, selects, learns] = IndexerTasks(indexer_mode(), batch, options_.loss_coefficient);
+  saved.indices = given;
   if (weights_.indexer && (selects || learns)) {
     saved.indexer.emplace(context, *weights_.indexer, options_, tokens, hidden, saved.trunk.query_latent());
     if (selects) saved.indices = saved.indexer->select(context, options_.topk);
@@ -222,17 +221,10 @@ CompressedSparseAttention::Forward CompressedSparseAttention::forward(const Cont
   }
   saved.groups = saved.trunk.attend(context, saved.indices);
 
-  Forward result{Linear(weights_.proj).forward(context, saved.groups),
-                 context.allocator->allocate({1}, DType::kFloat32, hidden.device()), saved.indices};
-  // A selection that came from outside may give keys to padding.
-  if (batch.indices) tokens.zero_padding(context, result.out, result.out);
-  if (saved.indexer) {
-    saved.indexer->loss_forward(context, saved.trunk.target(), saved.indices, result.indexer_loss);
-  } else {
-    runtime::fill(context, result.indexer_loss, 0);
-  }
-  result.saved = std::make_shared<const Saved>(std::move(saved));
-  return result;
+  const Tensor out = Linear(weights_.proj).forward(context, saved.groups);
+  return finish_forward(context, batch, out, saved, [&](const TensorView& loss) {
+    saved.indexer->loss_forward(context, saved.trunk.target(), saved.indices, loss);
+  });
 }
 
 void CompressedSparseAttention::backward(const Context& context, const Saved& saved, const TensorView& dout,

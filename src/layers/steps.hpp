@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <utility>
 
 #include "foveal/compressor.hpp"
 #include "foveal/layers/compressed_sparse_attention.hpp"
 #include "layers/tokens.hpp"
+#include "runtime/memory.hpp"
 
 namespace foveal::layers {
 
@@ -68,5 +71,34 @@ class Compression {
   Tensor values_;
   Tensor gates_;
 };
+
+/// What a forward asks of an indexer.
+struct IndexerTasks {
+  IndexerTasks(IndexerMode mode, const MlaBatch& batch, double loss_coefficient)
+      : given(mode == IndexerMode::kWarmup ? std::nullopt : batch.indices),
+        selects(mode != IndexerMode::kWarmup && !batch.indices),
+        learns(mode != IndexerMode::kFrozen && loss_coefficient != 0) {}
+
+  std::optional<Tensor> given;  ///< the caller's selection, if the attention uses it
+  bool selects;
+  bool learns;
+};
+
+/// The result of a forward, into which `saved` is moved. If that has an indexer, `write_loss` fills the loss.
+template <class Saved, class WriteLoss>
+LayerForward<Saved> finish_forward(const Context& context, const MlaBatch& batch, const Tensor& out,
+                                   Saved& saved, const WriteLoss& write_loss) {
+  // A selection that came from outside may give keys to padding.
+  if (batch.indices) saved.tokens.zero_padding(context, out, out);
+  LayerForward<Saved> result{out, context.allocator->allocate({1}, DType::kFloat32, out.device()),
+                             saved.indices};
+  if (saved.indexer) {
+    write_loss(result.indexer_loss);
+  } else {
+    runtime::fill(context, result.indexer_loss, 0);
+  }
+  result.saved = std::make_shared<const Saved>(std::move(saved));
+  return result;
+}
 
 }  // namespace foveal::layers

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.indexer import indexer_topk
 from foveal.layers import _core
 from foveal.layers._checks import check_choice
 from foveal.layers._tokens import Tokens
@@ -21,6 +22,7 @@ class Chain:
 
     config: Any
     kv_layernorm: Any
+    indexer: Callable[[Tokens, Tensor, Ticket | None], _core.Indexer] | None
     _losses: Callable[..., Tensor]  # of each token, given the tokens, the operands and the attention
 
     @property
@@ -40,8 +42,31 @@ class Chain:
         """This call's place in a queue of weight gradients, if they wait."""
         return None
 
-    def _reduced_loss(self, tokens: Tokens, operands: _core.Indexer, *target: Any) -> Tensor:
+    def _index(
+        self, tokens: Tokens, query_latent: Tensor, ticket: Ticket | None, given: Tensor | None, select: bool
+    ) -> tuple[_core.Indexer | None, Tensor | None]:
+        """The operands of the indexer's loss, if it has one; and the `given` selection, or else its own."""
+        learns, selects = self.indexer_mode != "frozen", select and given is None
+        if self.indexer is None or not (learns or selects):
+            return None, given
+        with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
+            operands = self.indexer(tokens, query_latent, ticket)
+        return operands if learns else None, self._select(tokens, operands) if selects else given
+
+    def _visible(self, tokens: Tokens) -> _core.Keys:
+        """The ranges from which the indexer selects."""
+        return tokens.causal
+
+    def _select(self, tokens: Tokens, operands: _core.Indexer) -> Tensor:
+        _, starts, ends = self._visible(tokens)
+        return indexer_topk(
+            *operands[:3], self.config.index_topk, starts=starts, ends=ends, relu=operands.relu
+        )
+
+    def _reduced_loss(self, tokens: Tokens, operands: _core.Indexer | None, *target: Any) -> Tensor:
         """The layer's loss from `_losses`, which is called only if they count."""
+        if operands is None:
+            return tokens.hidden.new_zeros((), dtype=torch.float32)
         if self.config.indexer_loss_coeff == 0:  # Sums of nothing, which give the indexer zero gradients.
             return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
         return (self._losses(tokens, operands, *target) * self._loss_weights(tokens)).sum()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal.indexer import indexer_loss, indexer_topk
+from foveal.indexer import indexer_loss
 from foveal.layers import _core, _csa_core
 from foveal.layers._chain import Chain
 from foveal.layers._tokens import Tokens
@@ -60,7 +60,6 @@ class CSAChain(Chain):
     config: CSAConfig
     softmax_scale: float
     compressor: Callable[[Tokens, Tensor, Ticket | None], Tensor] | None
-    indexer: Callable[[Tokens, Tensor, Ticket | None], _core.Indexer] | None
     # Projections are called. Of a norm, only `weight` is read.
     linear_q_down_proj: Any
     q_layernorm: Any
@@ -80,22 +79,14 @@ class CSAChain(Chain):
             selection: one to use instead of the indexer's.
             select: makes a selection even where the attention sees all entries.
         """
-        dense, learns = self.indexer_mode == "warmup", self.indexer_mode != "frozen"
-        ticket = self._ticket(tokens)
+        dense, ticket = self.indexer_mode == "warmup", self._ticket(tokens)
         projections = self._project(tokens, ticket)
-        operands = None
-        if self.indexer is not None and (learns or selection is None):
-            with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
-                operands = self.indexer(tokens, projections.query_latent, ticket)
-            if selection is None and (select or not dense):
-                selection = self._select(self._visible(tokens), operands)
-
+        operands, selection = self._index(
+            tokens, projections.query_latent, ticket, selection, select or not dense
+        )
         attended = None if dense else selection
         groups, lse = self._attend(tokens, projections, attended)
-        if learns and operands is not None:
-            loss = self._reduced_loss(tokens, operands, projections, lse, attended)
-        else:
-            loss = lse.new_zeros(())
+        loss = self._reduced_loss(tokens, operands, projections, lse, attended)
         return tokens.unpack(project(self.linear_proj, groups.flatten(1), ticket)), loss, selection
 
     def _project(self, tokens: Tokens, ticket: Ticket | None) -> Projections:
@@ -116,9 +107,6 @@ class CSAChain(Chain):
 
     def _visible(self, tokens: Tokens) -> _core.Keys:
         return _csa_core.entry_ranges(tokens.causal, self.config.compress_ratio)
-
-    def _select(self, visible: _core.Keys, operands: _core.Indexer) -> Tensor:
-        return indexer_topk(*operands[:3], self.config.index_topk, starts=visible.starts, ends=visible.ends)
 
     def _attend(
         self, tokens: Tokens, projections: Projections, selection: Tensor | None

@@ -1,12 +1,10 @@
 """The steps of latent attention, from the hidden states to the output and the indexer's loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from foveal.indexer import indexer_topk
 from foveal.layers import _core, _tensor_parallel
 from foveal.layers._chain import Chain
 from foveal.layers._ranks import ALONE
@@ -23,7 +21,6 @@ _SPARSE_OVERHEAD = 1.2  # the time of a multiply-add in the sparse kernels over 
 class MLAChain(Chain):
     config: MLAConfig
     softmax_scale: float
-    indexer: Callable[[Tokens, Tensor, Ticket | None], _core.Indexer] | None
     tp = ALONE  # the ranks among which the heads are divided
     # Projections are called. Of a norm, only `weight` is read.
     linear_q_proj: Any
@@ -44,26 +41,16 @@ class MLAChain(Chain):
             foreign: the selection may not have come from an indexer.
             select: makes a selection even where the attention is dense.
         """
-        mode = self.indexer_mode
-        dense = mode == "warmup" or (self.config.index_topk is None and selection is None)
+        dense = self.indexer_mode == "warmup" or (self.config.index_topk is None and selection is None)
         if not dense and selection is None and self.indexer is None:
             raise ValueError("indices is None, but this layer shares the selection of an earlier one")
 
         ticket = self._ticket(tokens)
         query_latent, scores, v_up = self._project(tokens, ticket)
-        learns, operands = mode != "frozen", None
-        if self.indexer is not None and (learns or selection is None):
-            with torch.set_grad_enabled(learns and torch.is_grad_enabled()):
-                operands = self.indexer(tokens, query_latent, ticket)
-            if selection is None and (select or not dense):
-                selection = self._select(tokens, operands)
-
+        operands, selection = self._index(tokens, query_latent, ticket, selection, select or not dense)
         keys = tokens.causal if dense else _core.Keys(selection)
         heads, lse = self._attend(tokens, scores, v_up, keys, from_indexer=not foreign)
-        if learns and operands is not None:
-            loss = self._reduced_loss(tokens, operands, scores, lse, keys)
-        else:
-            loss = lse.new_zeros(())
+        loss = self._reduced_loss(tokens, operands, scores, lse, keys)
         out = self.tp.sum(project(self.linear_proj, heads.flatten(1), ticket))
         return tokens.unpack(out), loss, selection
 
@@ -104,9 +91,7 @@ class MLAChain(Chain):
         assert self.config.index_topk is not None
         if self.tp.size > 1:
             return _tensor_parallel.select(self.tp, tokens, operands, self.config.index_topk)
-        return indexer_topk(
-            *operands[:3], self.config.index_topk, starts=tokens.starts, ends=tokens.ends, relu=operands.relu
-        )
+        return super()._select(tokens, operands)
 
     def _attend(
         self,

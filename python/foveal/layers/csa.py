@@ -23,6 +23,11 @@ _HF_COMPRESSOR = {
 }
 
 
+def _logit_bias(config: CSAConfig, *shape: int, device: Any, dtype: Any) -> nn.Parameter:
+    dtype = torch.float32 if config.biases_in_float32 else dtype
+    return nn.Parameter(torch.zeros(shape, device=device, dtype=dtype))
+
+
 class Compressor(CompressorChain, nn.Module):
     """Pools each block of a sequence into one entry. In a layer with an indexer, the pools overlap."""
 
@@ -32,7 +37,7 @@ class Compressor(CompressorChain, nn.Module):
         linear = partial(Linear, std=config.initializer_range, device=device, dtype=dtype)
         self.linear_wkv = linear(config.hidden_size, channels)
         self.linear_wgate = linear(config.hidden_size, channels)
-        self.ape = nn.Parameter(torch.zeros(config.compress_ratio, channels, device=device, dtype=dtype))
+        self.ape = _logit_bias(config, config.compress_ratio, channels, device=device, dtype=dtype)
         self.norm = nn.RMSNorm(width, self.eps, device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:
@@ -107,7 +112,7 @@ class CompressedSparseAttention(CSAChain, Layer):
         self.linear_q_up_proj = linear(config.q_lora_rank, channels)
         self.linear_kv_proj = linear(width, head)
         self.kv_layernorm = norm(head)
-        self.attn_sink = nn.Parameter(torch.empty(config.num_attention_heads, **factory))
+        self.attn_sink = _logit_bias(config, config.num_attention_heads, **factory)
         self.linear_o_group_proj = nn.Parameter(
             torch.empty(groups * config.o_lora_rank, channels // groups, **factory)
         )
@@ -160,7 +165,7 @@ class CompressedSparseAttention(CSAChain, Layer):
             raise ValueError("captured_mass needs a layer with an indexer")
         tokens = Tokens(hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope)
         projections = self._project(tokens, None)
-        selection = self._select(self._visible(tokens), self.indexer(tokens, projections.query_latent, None))
+        selection = self._select(tokens, self.indexer(tokens, projections.query_latent, None))
         kept, whole = (self._attend(tokens, projections, keys)[1] for keys in (selection, None))
         return (kept - whole).exp().mean(1).where(tokens.ends > 0, 0).view(tokens.shape)
 

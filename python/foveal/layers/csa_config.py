@@ -51,6 +51,7 @@ class CSAConfig(CheckedFields):
     indexer_loss_coeff: float = 0.0
     indexer_loss_reduction: str = "mean"
 
+    biases_in_float32: bool = False  # the sink and `ape`, whatever the layer's dtype
     delay_wgrad_compute: bool = False
     deterministic: bool = False
 
@@ -59,6 +60,8 @@ class CSAConfig(CheckedFields):
             check_size(name, value)
         elif name == "layer_type":
             check_choice(name, value, (WINDOW, SPARSE, HEAVY))
+        elif name == "biases_in_float32":
+            check_choice(name, value, (True, False))
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:

@@ -126,16 +126,19 @@ def sequence_formula(config, weights, x, positions, indices):
     index_q = turn(linear("indexer.linear_wq_b", u.detach()).unflatten(1, shape), table)
     factors = linear("indexer.linear_weights_proj", x.detach()) / math.sqrt(math.prod(shape))
     logits = formulas.index_scores(index_q, compress("indexer.compressor", x.detach()), factors)
-    target = functional.normalize(probabilities.detach().sum(1)[:, len(x) :], 1, dim=1, eps=1e-300)
-    logarithms = logits.masked_fill(~seen, -1e300).log_softmax(1).where(seen, 0)
+    limits = torch.finfo(x.dtype)
+    target = functional.normalize(probabilities.detach().sum(1)[:, len(x) :], 1, dim=1, eps=limits.tiny)
+    logarithms = logits.masked_fill(~seen, limits.min).log_softmax(1).where(seen, 0)
     return out, (torch.xlogy(target, target) - target * logarithms).sum(1), probabilities
 
 
-def exact_step(layer, hidden, dout, cu_seqlens, seqused=None, indices=None, position_ids=None):
+def exact_step(
+    layer, hidden, dout, cu_seqlens, seqused=None, indices=None, position_ids=None, dtype=torch.float64
+):
     """What `full_step` should give for packed input, attending to `indices` or else to all entries."""
     config = layer.config
-    weights = {name: weight.detach().double().requires_grad_() for name, weight in layer.named_parameters()}
-    hidden = hidden.detach().double().requires_grad_()
+    weights = {name: weight.detach().to(dtype).requires_grad_() for name, weight in layer.named_parameters()}
+    hidden = hidden.detach().to(dtype).requires_grad_()
     out, losses = torch.zeros_like(hidden), []
     for span in formulas.sequences(cu_seqlens, len(hidden), seqused):
         count = span.stop - span.start
@@ -147,6 +150,6 @@ def exact_step(layer, hidden, dout, cu_seqlens, seqused=None, indices=None, posi
     loss = out.new_zeros(())
     if losses:
         loss = config.indexer_loss_coeff * getattr(torch, config.indexer_loss_reduction)(torch.cat(losses))
-    ((out * dout.double().nan_to_num(0)).sum() + loss).backward()
+    ((out * dout.to(dtype).nan_to_num(0)).sum() + loss).backward()
     grads = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
     return {"out": out.detach(), "loss": loss.detach(), "dhidden": hidden.grad, **grads}

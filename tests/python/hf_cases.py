@@ -38,16 +38,10 @@ def step(model, forward):
     return {"logits": logits.detach(), **gradients(model, (logits * weights).sum())}
 
 
-def least_tolerance(model, dtype):
-    """In 16 bits a near tie may fall the other way, which shows much where queries select few keys."""
-    if dtype == FP32:
-        return 1e-4
-    return 0.3 if getattr(model.config, "index_topk", LENGTH) < LENGTH else 0.05
-
-
-def assert_as_eager(actual, exact, plain, floor):
+def assert_as_eager(actual, exact, plain, dtype):
     """In 16 bits the rest of the model rounds too, so eager attention's own error sets the scale."""
     assert actual.keys() == exact.keys()
+    floor = 1e-4 if dtype == FP32 else 0.05
     for name, value in exact.items():
         error, usual = ((result[name].float() - value).norm().item() for result in (actual, plain))
         assert error <= 3 * usual + floor * value.norm().item(), name
@@ -55,8 +49,8 @@ def assert_as_eager(actual, exact, plain, floor):
 
 def compare(models, device, forward, reference=None, dtype=None):
     ours, *eager = models
-    floor = least_tolerance(ours, dtype or usual_dtype(device))
-    assert_as_eager(step(ours, forward), *(step(model, reference or forward) for model in eager), floor)
+    dtype = dtype or usual_dtype(device)
+    assert_as_eager(step(ours, forward), *(step(model, reference or forward) for model in eager), dtype)
 
 
 def packed_and_apart(given, device):
@@ -102,5 +96,4 @@ def compare_generation(models, device, padding):
             model(result.sequences, attention_mask=real, position_ids=positions).logits[:, LENGTH - 1 : -1]
             for model in eager
         ]
-    floor = least_tolerance(ours, usual_dtype(device))
-    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), floor)
+    assert_as_eager(*({"logits": x} for x in (torch.stack(result.logits, 1), *logits)), usual_dtype(device))

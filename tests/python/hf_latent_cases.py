@@ -2,10 +2,12 @@
 
 import copy
 
+import pytest
+import torch
 import transformers
 
 import foveal
-from harness import usual_dtype
+from harness import FP32, usual_dtype
 from hf_cases import VOCABULARY
 from layer_cases import INDEXER_SIZES, SIZES, randomize_norms
 
@@ -52,5 +54,26 @@ def make_model(name, device="cpu", kind=transformers.AutoModelForCausalLM, **ove
     return randomize_norms(model).to(device, usual_dtype(device))
 
 
-def thrice(plain):
+@pytest.fixture(autouse=True)
+def ties_go_to_the_earliest(monkeypatch):
+    """In eager attention too, whose `topk` leaves them open."""
+
+    def topk(scores, count, dim=-1):
+        ordered = scores.sort(dim=dim, descending=True, stable=True)
+        return torch.return_types.topk([each.narrow(dim, 0, count) for each in ordered])
+
+    monkeypatch.setattr(torch.Tensor, "topk", topk)
+
+
+def fix_selection(model):
+    """Ties all index scores. In 16 bits a near tie may fall either way, which shows much among few keys."""
+    for name, weight in model.named_parameters():
+        if "weights_proj" in name:
+            weight.detach().zero_()
+    return model
+
+
+def thrice(plain, fixed=None):
+    if plain.dtype != FP32 if fixed is None else fixed:
+        fix_selection(plain)
     return foveal.hf.patch(copy.deepcopy(plain)), copy.deepcopy(plain).float(), plain

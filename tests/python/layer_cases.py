@@ -93,18 +93,26 @@ def assert_same_gradients(module, other):
     assert_identical(gradients(module), gradients(other))
 
 
-def assert_near(actual, exact, dtype):
-    """Holds each tensor to a relative error in the 2-norm."""
+def assert_near(actual, exact, dtype, plain=None):
+    """Holds each tensor to a relative error in the 2-norm.
+
+    `plain` is what PyTorch's formula gives in `dtype`. In 16 bits its error then sets the limit, as sums
+    whose terms nearly cancel need: a sink's gradient is a few of them.
+    """
     __tracebackhide__ = True
     assert actual.keys() == exact.keys()
 
     def fault(name):
-        # Rounding to 16 bits takes some of the indexer's products to the other side of its ReLU. A sink's
-        # gradient is a few sums whose terms nearly cancel.
-        limit = 2e-5 if dtype == FP32 else 0.12 if name.startswith(("indexer", "attn_sink")) else 0.03
         assert actual[name].shape == exact[name].shape, name
-        error, size = (actual[name].double() - exact[name].double()).norm(), exact[name].double().norm()
-        return None if error <= limit * size else f"{name} is off by {error / size:.3g} > {limit}"
+        value = exact[name].double()
+        error, size = (actual[name].double() - value).norm(), value.norm()
+        if dtype == FP32:
+            limit = 2e-5 * size
+        elif name.startswith("indexer"):  # Rounding takes some of its products to the other side of the ReLU.
+            limit = 0.12 * size
+        else:
+            limit = 0.03 * size if plain is None else 2 * (plain[name].double() - value).norm() + 0.01 * size
+        return None if error <= limit else f"{name} is off by {error / size:.3g} > {limit / size:.3g}"
 
     report(map(fault, exact))
 

@@ -22,8 +22,10 @@ def check(layer, hidden, dout, dtype=None, **options):
     actual = full_step(layer, hidden, dout, return_indices=True, **options)
     indices = actual.pop("indices", None)
     options["indices"] = None if layer.indexer_mode == "warmup" else indices
+    dtype = dtype or hidden.dtype
     with torch.autocast(hidden.device.type, enabled=False):
-        assert_near(actual, exact_step(layer, hidden, dout, **options), dtype or hidden.dtype)
+        plain = None if dtype == FP32 else exact_step(layer, hidden, dout, **options, dtype=dtype)
+        assert_near(actual, exact_step(layer, hidden, dout, **options), dtype, plain)
     return indices
 
 
@@ -66,6 +68,24 @@ def test_autocast_with_float32_weights(device):
     hidden, dout, options = padded_batch(device, FP32)
     with torch.autocast(device, BF16):
         check(make_layer(device, FP32), hidden, dout, BF16, **options)
+
+
+def test_biases_in_float32_keep_a_checkpoints_bits(device):
+    source = make_layer(device, FP32, biases_in_float32=True)
+    layer = foveal.CompressedSparseAttention(source.config, device=device, dtype=BF16)
+    layer.load_state_dict(source.state_dict())
+    kept = {name: weight for name, weight in layer.state_dict().items() if weight.dtype == FP32}
+    names = "attn_sink", "compressor.ape", "indexer.compressor.ape"
+    assert_identical(kept, {name: source.get_parameter(name) for name in names})
+    hidden, dout, options = padded_batch(device, BF16)
+    check(layer, hidden, dout, **options)
+
+
+def test_tied_entries_go_to_the_earliest(device):
+    layer = make_layer(device, mode="frozen")
+    layer.indexer.linear_weights_proj.weight.detach().zero_()
+    indices = check(layer, *normal(2, 50, device=device), cu_seqlens=int32([0, 3, 50], device))
+    assert indices[-1].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_an_entry_turns_as_its_first_token(device):
@@ -276,6 +296,7 @@ def test_a_whole_step_in_a_cuda_graph(gpu, kind):
         ({"qk_rope_head_dim": 96}, ValueError),
         ({"compress_rates": {HEAVY: 8}}, TypeError),
         ({"index_topk": None}, TypeError),
+        ({"biases_in_float32": "yes"}, ValueError),
         ({"indexer_loss_reduction": "none"}, ValueError),
     ],
     ids=str,

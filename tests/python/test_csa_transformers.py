@@ -33,31 +33,35 @@ def test_outputs_and_gradients_match(device, index, options):
     actual = full_step(layer, hidden, dout, use_loss=False, return_indices=True)
     positions = torch.arange(51, device=device)
 
-    def compare_and_replace(_, __, their_indices):
+    def compare_and_replace(_, inputs, their_indices):
         """In 16 bits, near ties may fall the other way."""
         ours, own = ((each[..., None] == positions).any(2) for each in (actual["indices"], their_indices))
         assert (ours.sum(2) == own.sum(2)).all()
-        assert (ours & own).sum() >= (1 if dtype == FP32 else 0.98) * own.sum()
+        if inputs[0].dtype == FP32:
+            assert (ours & own).sum() >= (1 if dtype == FP32 else 0.98) * own.sum()
         return actual["indices"].long()
 
     if layer.indexer:
         theirs.compressor.indexer.register_forward_hook(compare_and_replace)
-    leaf = hidden.float().requires_grad_()
     rotary = v4.DeepseekV4RotaryEmbedding(config).to(device)
-    turns = {kind: rotary(leaf, positions[None], kind) for kind in ("main", "compress")}
     distance = positions[:, None] - positions
-    mask = leaf.new_zeros(2, 1, 51, 51).masked_fill(
-        (distance < 0) | (distance >= config.sliding_window), -torch.inf
-    )
-    out = theirs(leaf, turns, positions.expand(2, -1), mask)[0]
-    out.backward(dout.float())
+    hidden_keys = (distance < 0) | (distance >= config.sliding_window)
 
-    named = foveal.CompressedSparseAttention(layer.config, device=device)
-    missing = named.load_state_dict(gradients(theirs), strict=False).missing_keys
-    assert all(name.startswith("indexer") for name in missing)
-    exact = {name: grad for name, grad in named.state_dict().items() if name not in missing}
-    exact |= {"out": out.detach(), "dhidden": leaf.grad}
-    assert_near({name: actual[name] for name in actual.keys() - {"loss", "indices"}}, exact, dtype)
+    def their_step(dtype):
+        leaf = hidden.detach().to(dtype).requires_grad_()
+        turns = {kind: rotary(leaf, positions[None], kind) for kind in ("main", "compress")}
+        mask = leaf.new_zeros(2, 1, 51, 51).masked_fill(hidden_keys, -torch.inf)
+        theirs.to(dtype).zero_grad()
+        out = theirs(leaf, turns, positions.expand(2, -1), mask)[0]
+        out.backward(dout.to(dtype))
+        named = foveal.CompressedSparseAttention(layer.config, device=device)
+        missing = named.load_state_dict(gradients(theirs), strict=False).missing_keys
+        assert all(name.startswith("indexer") for name in missing)
+        results = {name: grad for name, grad in named.state_dict().items() if name not in missing}
+        return results | {"out": out.detach(), "dhidden": leaf.grad}
+
+    exact, plain = their_step(FP32), their_step(dtype)
+    assert_near({name: actual[name] for name in actual.keys() - {"loss", "indices"}}, exact, dtype, plain)
 
 
 @pytest.mark.parametrize("index", range(3), ids=TYPES)

@@ -16,11 +16,13 @@ from hf_cases import (
     assert_as_eager,
     compare,
     gradients,
-    least_tolerance,
     make_batch,
     packed_and_apart,
 )
-from hf_latent_cases import thrice
+from hf_latent_cases import (
+    thrice,
+    ties_go_to_the_earliest,  # noqa: F401
+)
 
 MODEL = SIZES | {
     "vocab_size": VOCABULARY,
@@ -104,7 +106,7 @@ def test_generate(device):
     logits = [torch.stack([model(row[None]).logits[0, -12:] for row in rows]) for model in eager]
     assert_as_eager(
         *({"logits": x} for x in (torch.stack(result.logits, 1), *logits)),
-        least_tolerance(ours, usual_dtype(device)),
+        usual_dtype(device),
     )
 
 
@@ -147,15 +149,14 @@ def test_lora(device, patch_first):
             model, peft.LoraConfig(r=4, target_modules=PROJECTIONS, init_lora_weights=False)
         )
 
-    plain = make_model(device)
-    ours = adapt(foveal.hf.patch(copy.deepcopy(plain))) if patch_first else None
-    patched, *eager = thrice(adapt(plain))
+    ours, *eager = thrice(make_model(device))
+    ours = adapt(ours) if patch_first else foveal.hf.patch(adapt(copy.deepcopy(eager[1])))
     batch = make_batch("left", device)
 
     def forward(model):
         return model(input_ids=batch[0], attention_mask=batch[1]).logits[batch[1].bool()]
 
-    compare((ours or patched, *eager), device, forward, row_by_row(*batch))
+    compare((ours, *map(adapt, eager)), device, forward, row_by_row(*batch))
 
 
 def test_peft_can_train_the_indexer():
@@ -169,13 +170,13 @@ def test_peft_can_train_the_indexer():
 def test_a_checkpoint_is_unchanged_and_loads_in_16_bits(device, tmp_path):
     """`from_pretrained` keeps the norms and some projections in float32."""
     dtype = torch.float16
-    ours, exact, plain = thrice(make_model(device))
+    ours, exact, plain = thrice(make_model(device), fixed=True)
     assert_identical(ours.state_dict(), plain.state_dict())
     ours.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype).to(device)
     forward = torch.autocast(device, dtype)(padded(*make_batch("none", device)))
     models = foveal.hf.patch(copy.deepcopy(loaded)), exact, loaded
-    assert_as_eager(*({"logits": forward(model).float()} for model in models), least_tolerance(ours, dtype))
+    assert_as_eager(*({"logits": forward(model).float()} for model in models), dtype)
 
 
 def test_what_cannot_be_exact_is_refused():
@@ -192,5 +193,9 @@ def test_what_cannot_be_exact_is_refused():
     packed = ours(tokens, position_ids=torch.arange(LENGTH)[None] % 7).past_key_values
     with pytest.raises(ValueError, match="packed"):
         ours(tokens[:, :1], past_key_values=packed)
+    registered = copy.deepcopy(eager)
+    registered.set_attn_implementation("foveal")
+    with pytest.raises(ValueError, match=r"there is foveal\.hf\.patch"):
+        registered(tokens)
     with pytest.raises(ValueError, match="o_a_proj has an adapter"):
         foveal.hf.patch(peft.get_peft_model(eager, peft.LoraConfig(target_modules=["o_a_proj"])))

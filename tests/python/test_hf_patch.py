@@ -17,12 +17,16 @@ from hf_cases import (
     assert_as_eager,
     compare,
     compare_generation,
-    least_tolerance,
     make_batch,
     packed_and_apart,
     step,
 )
-from hf_latent_cases import MODELS, make_model, thrice
+from hf_latent_cases import (
+    MODELS,
+    make_model,
+    thrice,
+    ties_go_to_the_earliest,  # noqa: F401
+)
 
 PROJECTIONS = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 
@@ -44,7 +48,7 @@ def test_padding(device, name, padding):
 def test_real_head_sizes_with_early_tokens_expanded(gpu, padding):
     heads = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     indexer = {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 256}
-    models = thrice(make_model("glm", gpu, **heads, **indexer, initializer_range=0.05))
+    models = thrice(make_model("glm", gpu, **heads, **indexer, initializer_range=0.05), fixed=False)
     tokens = torch.randint(1, VOCABULARY, (2, 1500), device=gpu)
     real = torch.ones_like(tokens, dtype=torch.bool)
     real[0, :padding] = False
@@ -94,15 +98,14 @@ def test_warmup_attends_to_every_key():
 
 @pytest.mark.parametrize("name", ["v3", "glm"])
 def test_autocast(device, name):
-    ours, exact, plain = (model.float() for model in thrice(make_model(name, device)))
+    ours, exact, plain = (model.float() for model in thrice(make_model(name, device), fixed=True))
     forward = padded("left", device)
     mixed = torch.autocast(device, torch.bfloat16)(forward)
-    floor = least_tolerance(ours, torch.bfloat16)
-    assert_as_eager(step(ours, mixed), step(exact, forward), step(plain, mixed), floor)
+    assert_as_eager(step(ours, mixed), step(exact, forward), step(plain, mixed), torch.bfloat16)
 
 
 def test_checkpoints_are_unchanged_and_float16_loads(device, tmp_path):
-    ours, exact, plain = thrice(make_model("v32", device))
+    ours, exact, plain = thrice(make_model("v32", device), fixed=True)
     foveal.hf.patch(ours, 0.5)
     assert list(ours.state_dict()) == list(plain.state_dict())
     ours.save_pretrained(tmp_path)
@@ -266,3 +269,7 @@ def test_unsupported_calls_are_refused(name):
         ours.generate(tokens, max_new_tokens=3, cache_implementation="static")
     with pytest.raises(ValueError, match="dropout"):
         ours.train()(tokens)
+    ours.eval().set_attn_implementation("eager")
+    with pytest.raises(ValueError, match="attn_implementation has become 'eager'"):
+        ours(tokens)
+    torch.testing.assert_close(foveal.hf.patch(ours)(tokens).logits, eager(tokens).logits, atol=1e-4, rtol=0)

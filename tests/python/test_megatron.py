@@ -1,5 +1,6 @@
 """foveal in the released Megatron-Core, and Megatron's conventions for weight gradients."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -13,6 +14,13 @@ from ranks import run_on_ranks
 @pytest.mark.skipif(find_spec("megatron") is None, reason="needs megatron-core")
 def test_the_back_end_and_data_parallelism(device):
     run_on_ranks("megatron_cases", 2, device)
+
+
+@pytest.mark.skipif(
+    find_spec("megatron") is None or version("megatron-core") < "0.21", reason="needs megatron-core 0.21"
+)
+def test_the_layer_of_deepseek_v4():
+    run_on_ranks("megatron_csa_cases", 1, "cpu")
 
 
 @pytest.mark.parametrize("delay", [False, True])

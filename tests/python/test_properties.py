@@ -58,10 +58,12 @@ def test_layer(device, make, draw_seed):
     options["indices"] = None if layer.indexer_mode == "warmup" else indices
     exact = exact_step(layer, hidden, dout, **options)
     assert actual.keys() == exact.keys()
+    rounded = make is draw_csa and hidden.dtype == BF16
+    plain = exact_step(layer, hidden, dout, **options, dtype=BF16) if rounded else None
     # Among so many products, even float32 rounds some to the other side of the indexer's ReLU.
     for name in exact:
         dtype = BF16 if name.startswith("indexer") else hidden.dtype
-        assert_near({name: actual[name]}, {name: exact[name]}, dtype)
+        assert_near({name: actual[name]}, {name: exact[name]}, dtype, plain if name == "attn_sink" else None)
 
 
 @pytest.mark.parametrize("offset", [-1, 6])

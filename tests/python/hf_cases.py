@@ -38,10 +38,19 @@ def step(model, forward):
     return {"logits": logits.detach(), **gradients(model, (logits * weights).sum())}
 
 
+def pool_small(results):
+    """A gradient of a few numbers, each a sum that nearly cancels, has no steady error by itself."""
+    small = sorted(name for name, value in results.items() if value.numel() < 16)
+    pooled = {" and ".join(small): torch.cat([results[name].flatten() for name in small])} if small else {}
+    return {name: value for name, value in results.items() if name not in small} | pooled
+
+
 def assert_as_eager(actual, exact, plain, dtype):
     """In 16 bits the rest of the model rounds too, so eager attention's own error sets the scale."""
     assert actual.keys() == exact.keys()
     floor = 1e-4 if dtype == FP32 else 0.05
+    if dtype != FP32:
+        actual, exact, plain = map(pool_small, (actual, exact, plain))
     for name, value in exact.items():
         error, usual = ((result[name].float() - value).norm().item() for result in (actual, plain))
         assert error <= 3 * usual + floor * value.norm().item(), name

@@ -9,8 +9,14 @@ namespace foveal::portable {
 __device__ inline void block_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 /// Named barrier `id` orders what one warp writes before `signal` with what the other reads after `await`.
-__device__ inline void signal_partner(int id) { named_arrive(id, 64); }
 __device__ inline void await_partner(int id) { named_sync(id, 64); }
+__device__ inline void signal_partner(int id) {
+#ifdef FOVEAL_RACECHECK  // compute-sanitizer's racecheck misses some arrivals that do not wait.
+  await_partner(id);
+#else
+  named_arrive(id, 64);
+#endif
+}
 
 /// Carries registers from each lane of a warp to the same lane of another.
 template <class Value>

@@ -81,6 +81,12 @@ __device__ inline float fast_tanh(float x) {
   return x;
 }
 
+/// One atomic addition to global memory. It needs sm_90 or later.
+__device__ inline void add_four_floats(float* to, float4 values) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values.x), "f"(values.y),
+               "f"(values.z), "f"(values.w));
+}
+
 /// Unlike fminf, it lets a NaN through.
 __device__ inline float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

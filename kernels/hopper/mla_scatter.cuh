@@ -112,8 +112,7 @@ class Scatter {
       add_pair(row, 0, low);
       add_pair(row, kStripColumns / 2, high);
     } else if (has_column(0)) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(rows_[row]), "f"(low.x), "f"(low.y),
-                   "f"(high.x), "f"(high.y));
+      add_four_floats(rows_[row], {low.x, low.y, high.x, high.y});
     }
   }
 

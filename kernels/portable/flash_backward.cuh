@@ -118,7 +118,7 @@ class GradMaker {
       const bool is_ordered = params_.order_slack == 0 && last.row >= 0;
       if (is_ordered && last.row_in_tile() == 0) await_turn(last);
       wait_copies();
-      block_sync();
+      block_sync<kThreads>();
 
       const Step next = step.next<Traits::kStepRows>(params_.heads_per_item);
       const bool begins_with_dq = Traits::kPaired ? kMakesDk : thread_index_anew() >= kThreads / 2;
@@ -279,7 +279,7 @@ class GradMaker {
   }
 
   __device__ void pass_turn(Step step) const {
-    block_sync();
+    block_sync<kThreads>();
     if (threadIdx.x == 0) increment_release(&stats_of(step).shares);
   }
 

@@ -9,19 +9,33 @@ namespace foveal::portable {
 
 using Piece = Accumulator<kPieceColumns>;
 
-/// A warp's piece in the order of its registers, so that each addition covers one whole line.
-struct SumPiece {
-  float values[Piece::kSize][32];
+/// A warp's piece in the order of its registers, so that each addition covers whole lines.
+struct alignas(16) SumPiece {
+  /// The floats that a lane can add at once. FOVEAL_SCALAR_ADDS lets a later GPU test the form of the
+  /// earlier.
+#if __CUDA_ARCH__ >= 900 && !defined(FOVEAL_SCALAR_ADDS)
+  static constexpr int kWidth = 4;
+#else
+  static constexpr int kWidth = 1;
+#endif
+  float values[Piece::kSize / kWidth][32][kWidth];
 
   __device__ void add(const Piece& share) {
 #pragma unroll
-    for (int i = 0; i < Piece::kSize; ++i) atomicAdd(&values[i][lane_index()], share[i]);
+    for (int i = 0; i < Piece::kSize; i += kWidth) {
+      float* to = values[i / kWidth][lane_index()];
+      if constexpr (kWidth == 1) {
+        atomicAdd(to, share[i]);
+      } else {
+        add_four_floats(to, {share[i], share[i + 1], share[i + 2], share[i + 3]});
+      }
+    }
   }
 
   __device__ Piece read() const {
     Piece sum;
 #pragma unroll
-    for (int i = 0; i < Piece::kSize; ++i) sum[i] = values[i][lane_index()];
+    for (int i = 0; i < Piece::kSize; ++i) sum[i] = values[i / kWidth][lane_index()][i % kWidth];
     return sum;
   }
 };

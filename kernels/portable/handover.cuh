@@ -6,7 +6,10 @@
 namespace foveal::portable {
 
 /// Like __syncthreads(), but warps of different roles may come to it at different places in the code.
-__device__ inline void block_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
+template <int kThreads>
+__device__ void block_sync() {
+  named_sync(15, kThreads);
+}
 
 /// Named barrier `id` orders what one warp writes before `signal` with what the other reads after `await`.
 __device__ inline void await_partner(int id) { named_sync(id, 64); }

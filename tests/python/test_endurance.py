@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-import foveal
 import csa_cases
+import foveal
 from examples import EXAMPLES
 from flash_cases import dense, offsets, packed
 from harness import assert_identical, int32, scratch_bytes

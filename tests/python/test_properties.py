@@ -1,5 +1,7 @@
 """Random cases against the formulas, between guard bands. `--cases` says how many of each operation."""
 
+import math
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ import csa_cases
 import formulas
 import layer_cases
 from allocations import guard_bands
-from harness import BF16, NAN, assert_zero, int32
+from harness import BF16, FP32, NAN, assert_zero, int32, report
 from layer_cases import assert_near, full_step, normal
 from random_cases import OPERATIONS, Draw
 
@@ -19,6 +21,16 @@ def test_operation(device, operation, draw_seed):
     with guard_bands():
         actual = case.run()
     case.check(actual)
+
+
+def layer_fault(name, actual, exact, dtype):
+    """A few tokens may give a weight no gradient but rounding, or one that turns on the side of a ReLU."""
+    limit, least = (2e-5 if dtype == FP32 else 0.03), float(name.endswith("weight"))
+    if name.startswith("indexer"):
+        limit, least = (0.03 if dtype == FP32 else 0.3), 1e-5
+    error = (actual.double() - exact).norm() if actual.shape == exact.shape else math.inf
+    allowed = limit * max(exact.norm(), least * exact.numel() ** 0.5)
+    return None if error <= allowed else f"{name} is off by {error:.3g} > {allowed:.3g}"
 
 
 def draw_mla(draw, **settings):
@@ -60,10 +72,9 @@ def test_layer(device, make, draw_seed):
     assert actual.keys() == exact.keys()
     rounded = make is draw_csa and hidden.dtype == BF16
     plain = exact_step(layer, hidden, dout, **options, dtype=BF16) if rounded else None
-    # Among so many products, even float32 rounds some to the other side of the indexer's ReLU.
-    for name in exact:
-        dtype = BF16 if name.startswith("indexer") else hidden.dtype
-        assert_near({name: actual[name]}, {name: exact[name]}, dtype, plain if name == "attn_sink" else None)
+    if plain:
+        assert_near(*({"attn_sink": group.pop("attn_sink")} for group in (actual, exact)), BF16, plain)
+    report(layer_fault(name, actual[name], exact[name], hidden.dtype) for name in exact)
 
 
 @pytest.mark.parametrize("offset", [-1, 6])

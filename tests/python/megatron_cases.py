@@ -130,6 +130,8 @@ def attention_step(device, layers, batch=1, packed=None, **call):
         call["packed_seq_params"] = PackedSeqParams(
             "thd", offsets, offsets, max_seqlen_q=total, max_seqlen_kv=total
         )
+    if layers[0].config.sequence_parallel:
+        x, qr = (whole.chunk(groups.tp.size())[groups.tp.rank()] for whole in (x, qr))
     if packed == "padded":
         call["packed_seq_params"].real_token_mask_q = torch.arange(TOKENS, device=device) % 24 < 20
 
@@ -266,6 +268,7 @@ ATTENTION = {
     "sharing, no loss, packed": SHARING | {"dsa_indexer_loss_coeff": 0, "packed": True},
     "tensor parallel, dense loss": {"sizes": TENSOR, "batch": 2},
     "tensor parallel, sparse loss": SPARSE | {"sizes": TENSOR, "batch": 2},
+    "sequence parallel": SPARSE | SHARING | {"sizes": TENSOR, "sequence_parallel": True},
     "context parallel": {"sizes": CONTEXT, "batch": 2},
     "context parallel, packed": SPARSE | {"sizes": CONTEXT, "packed": True},
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from foveal.indexer import indexer_topk
 from foveal.layers import _core
 from foveal.layers._ranks import Ranks
+from foveal.layers._reducers import reducing_groups
 from foveal.layers._tokens import Tokens
 from foveal.layers.checkpoint import Weights
 from foveal.layers.config import MLAConfig
@@ -27,11 +29,22 @@ def check_division(config: MLAConfig, tp: Ranks, cp: Ranks) -> None:
             f"expected a multiple of the size of tp_group, {tp.size}"
         )
     if tp.size > 1 and cp.size > 1:
-        of_tp, of_cp = (distributed.get_process_group_ranks(ranks.group) for ranks in (tp, cp))
-        if len({*of_tp} & {*of_cp}) > 1:
-            raise ValueError(
-                f"tp_group has the ranks {of_tp} and cp_group {of_cp}; expected them to share only this one"
-            )
+        _check_apart(tp, cp.group, "cp_group")
+
+
+def check_wrappers(layer: Any, _: tuple) -> None:
+    """A forward pre-hook. A wrapper over ranks with different heads would take those for copies."""
+    if not torch.compiler.is_compiling():
+        for group in reducing_groups(next(layer.linear_proj.parameters())):
+            _check_apart(layer.tp, group, "the DDP or FSDP around the layer")
+
+
+def _check_apart(tp: Ranks, group: Any, name: str) -> None:
+    of_tp, others = map(distributed.get_process_group_ranks, (tp.group, group))
+    if len({*of_tp} & {*others}) > 1:
+        raise ValueError(
+            f"tp_group has the ranks {of_tp} and {name} {others}; expected them to share only this one"
+        )
 
 
 def shards_of(config: MLAConfig) -> Shards:

@@ -69,6 +69,8 @@ class AbsorbedMLA(MLAChain, Layer):
         config = self.config
         self.cp, self.tp = Ranks(cp_group, "cp_group"), Ranks(tp_group, "tp_group")
         _tensor_parallel.check_division(config, self.tp, self.cp)
+        if self.tp.size > 1:
+            self.register_forward_pre_hook(_tensor_parallel.check_wrappers)
 
         width, heads, latent = config.hidden_size, self._heads, config.kv_lora_rank
         plain, rotated, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim

@@ -1,6 +1,6 @@
 """Keeps data parallelism from reducing a gradient that is not complete. See docs/distributed.md."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +32,15 @@ def follow_wrappers(enclosing: Iterable[Any], layer_type: type[nn.Module], compi
                 "there; use DistributedDataParallel, fully_shard or Megatron's DistributedDataParallel, or "
                 "set layer.config.delay_wgrad_compute = False"
             )
+
+
+def reducing_groups(weight: Tensor) -> Iterator[Any]:
+    """The process groups over which a running DDP or FSDP averages the weight's gradient."""
+    for module in callers():
+        replicated = ddp.ddp_of(module)
+        if replicated is not None and id(weight) in map(id, replicated._module_parameters):
+            yield replicated.process_group
+        yield from fsdp.reducing_groups(module, weight)
 
 
 def check_main_grad_is_reduced() -> None:

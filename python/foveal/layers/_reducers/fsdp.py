@@ -28,10 +28,8 @@ class ShardedGroup(Reducer):
         self.all_reduces = False  # It has also wanted to, across the replicas of a hybrid mesh.
         self.reducing = False
         # Ranks meet their groups in the order of the backward, so they give each the same number.
-        self.numbers = {}
-        for name in ("shard_process_group", "replicate_process_group"):
-            if (ranks := getattr(group.mesh_info, name, None)) is not None:
-                self.numbers[ranks] = _FOLLOWED[ranks] = _FOLLOWED.get(ranks, 0) + 1
+        self.numbers = {ranks: _FOLLOWED.get(ranks, 0) + 1 for ranks in _process_groups(group)}
+        _FOLLOWED.update(self.numbers)
         self.post_backward, group.post_backward = group.post_backward, self._hold_or_reduce
 
     def stepped_weight(self, weight: Tensor) -> Tensor:
@@ -106,9 +104,24 @@ def follow(weight: Tensor) -> ShardedGroup | None:
     """Takes on the group that has gathered this weight, if there is one."""
     for reference in _module_state_mapping.values():
         for group in _groups(reference()):
-            if any(getattr(shard, "_unsharded_param", None) is weight for shard in group.fsdp_params):
+            if _has_gathered(group, weight):
                 return ShardedGroup(group)
     return None
+
+
+def reducing_groups(module: Any, weight: Tensor) -> list[Any]:
+    """The process groups over which this module's own `fully_shard`, if any, reduces the gathered weight."""
+    groups = _groups(module._get_fsdp_state()) if hasattr(module, "_get_fsdp_state") else []
+    return [ranks for group in groups if _has_gathered(group, weight) for ranks in _process_groups(group)]
+
+
+def _has_gathered(group: Any, weight: Tensor) -> bool:
+    return any(getattr(shard, "_unsharded_param", None) is weight for shard in group.fsdp_params)
+
+
+def _process_groups(group: Any) -> list[Any]:
+    names = "shard_process_group", "replicate_process_group"
+    return [getattr(group.mesh_info, name) for name in names if hasattr(group.mesh_info, name)]
 
 
 def _groups(state: Any) -> list[Any]:

@@ -117,6 +117,18 @@ def test_compiled_with_autocast_checkpointing_and_main_grad(device, compiler, de
     assert_identical(*results)
 
 
+def test_the_backward_of_an_attached_loss_is_not_compiled_into_the_forward(device, compiler):
+    def run(layer, hidden):
+        return foveal.attach_loss(*layer(hidden), 0.5)
+
+    hidden, dout = normal(2, 20, device=device)
+    layers = [make_layer(device, delay_wgrad_compute=True) for _ in range(2)]
+    for function, layer in zip((run, torch.compile(run, backend="aot_eager")), layers, strict=True):
+        function(layer, hidden).backward(dout)
+        layer.backward_dw()
+    assert_same_gradients(*layers)
+
+
 @either_timing
 @pytest.mark.parametrize("kind", ["sparse", "warmup"])
 def test_meta_and_fake_tensors(device, delay, kind):

@@ -17,11 +17,15 @@ class _AttachLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor, None]:
-        return dout, ctx.saved_tensors[0].clone(), None
+        (seed,) = ctx.saved_tensors
+        # The compiler may move into the forward whatever does not depend on `dout`: here, a whole backward.
+        dloss = _attach_in_graph(seed, dout, seed) if torch.compiler.is_compiling() else seed.clone()
+        return dout, dloss, None
 
 
 @torch.library.custom_op("foveal::attach_loss", mutates_args=())
 def _attach_in_graph(out: Tensor, loss: Tensor, seed: Tensor) -> Tensor:
+    """`_AttachLoss` as an operator, into which no tracer looks."""
     return out.clone()
 
 

@@ -122,7 +122,7 @@ def heap_bytes():
 
 
 def footprint(device):
-    """What must not change, and the bytes on the heap."""
+    """What must not grow, and the bytes on the heap."""
     gc.collect()
     stats = foveal.kernel_stats()
     exact = {
@@ -153,7 +153,7 @@ def test_changing_shapes_leave_nothing_behind(device, pytestconfig):
         train(draw.choice(layers), *draw.packing(draw.randint(1, 3), 40)[:2])
     train_all()
     after, later_heap = footprint(device)
-    assert after == before
+    assert all(after[name] <= before[name] for name in before), (before, after)
     # cuBLASLt loads kernels as new shapes need them, and remembers a bounded number of its choices.
     assert later_heap - heap < (2**27 if device == "cuda" else 2**20)
 

@@ -92,9 +92,10 @@ def fsdp_in_mixed_precision_gives_the_same_bits(device):
 def fsdp_reduces_once_after_the_last_flush(device):
     model = Model(device, True)
     optimizer = torch.optim.SGD(shard(device, model, model.layers).parameters(), 1.0)
-    with mock.patch.object(
-        distributed, "reduce_scatter_tensor", wraps=distributed.reduce_scatter_tensor
-    ) as spy:
+    name = (
+        "reduce_scatter_single" if hasattr(distributed, "reduce_scatter_single") else "reduce_scatter_tensor"
+    )
+    with mock.patch.object(distributed, name, wraps=getattr(distributed, name)) as spy:
         for _ in range(2):
             model(*own_batch(device)).backward()
         foveal.flush_weight_grads(model, 1)

@@ -112,6 +112,7 @@ def test_packed_documents_are_kept_apart(device, name, given):
     compare(make_models(name, device), device, *packed_and_apart(given, device))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="the model needs torch.jit.script")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_documents_are_kept_apart_where_the_layers_get_no_positions():
     models = [model.eval() for model in make_models("gpt_bigcode", "cpu")]

@@ -26,7 +26,9 @@ __global__ __launch_bounds__(kIndexerBoundThreads) void indexer_bound(const Inde
     }
   }
   const float most = lanes_max<32>(fmaxf(fmaxf(reach[0], reach[1]), fmaxf(reach[2], reach[3])));
-  if (lane_index() == 0) raise_bound(params.dk, 2.f * most * fabsf(params.dloss[query]));
+  const float dloss = params.dloss[query];
+  if (lane_index() == 0 && is_finite(most) && is_finite(dloss))
+    raise_bound(params.dk, 2.f * most * fabsf(dloss));
 }
 
 }  // namespace foveal

@@ -8,9 +8,11 @@ namespace foveal {
 
 __device__ inline bool is_finite(float x) { return fabsf(x) < kInfinity; }
 
-/// Declares the most that one source adds to an element. The bound of a source that adds NaNs may be NaN.
+/// Declares the most that one source adds to an element. A NaN says that it adds nothing finite; a bound that
+/// has overflowed is as good as the largest float.
 __device__ inline void raise_bound(const RowSums& sums, float bound) {
-  if (is_finite(bound)) atomicMax(reinterpret_cast<int*>(sums.bound), __float_as_int(bound));
+  if (bound == bound)
+    atomicMax(reinterpret_cast<int*>(sums.bound), __float_as_int(fminf(bound, 0x1.fffffep127f)));
 }
 
 /// The power of two that turns a value into units of the twin, such that no sum passes 2^61.

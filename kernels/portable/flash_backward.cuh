@@ -118,7 +118,7 @@ class GradMaker {
       const bool is_ordered = params_.order_slack == 0 && last.row >= 0;
       if (is_ordered && last.row_in_tile() == 0) await_turn(last);
       wait_copies();
-      block_sync<kThreads>();
+      sync_block();
 
       const Step next = step.next<Traits::kStepRows>(params_.heads_per_item);
       const bool begins_with_dq = Traits::kPaired ? kMakesDk : thread_index_anew() >= kThreads / 2;
@@ -140,6 +140,14 @@ class GradMaker {
   using Element = typename Traits::Element;
   using Scores = Accumulator<Traits::kStepRows>;
   static constexpr int kThreads = kBackwardThreads;
+
+  static __device__ void sync_block() {
+    if constexpr (Traits::kPaired) {
+      sync_roles<kThreads, kMakesDv>();
+    } else {
+      __syncthreads();
+    }
+  }
 
   __device__ int own_key() const { return first_key_ + lane_index() / 4; }
 
@@ -279,7 +287,7 @@ class GradMaker {
   }
 
   __device__ void pass_turn(Step step) const {
-    block_sync<kThreads>();
+    sync_block();
     if (threadIdx.x == 0) increment_release(&stats_of(step).shares);
   }
 

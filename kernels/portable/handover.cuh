@@ -5,21 +5,24 @@
 
 namespace foveal::portable {
 
-/// Like __syncthreads(), but warps of different roles may come to it at different places in the code.
-template <int kThreads>
-__device__ void block_sync() {
-  named_sync(15, kThreads);
+/// __syncthreads() for two roles, which come to it at different places in the code. Those that lead leave
+/// first.
+template <int kThreads, bool kLeads>
+__device__ void sync_roles() {
+  constexpr int kAllHere = 14;
+  constexpr int kLeadersLeft = 15;
+  if constexpr (kLeads) {
+    named_sync(kAllHere, kThreads);
+    named_arrive(kLeadersLeft, kThreads);
+  } else {
+    named_arrive(kAllHere, kThreads);
+    named_sync(kLeadersLeft, kThreads);
+  }
 }
 
-/// Named barrier `id` orders what one warp writes before `signal` with what the other reads after `await`.
+/// Named barrier `id` orders what one warp writes before it signals with what the other reads after it waits.
+__device__ inline void signal_partner(int id) { named_arrive(id, 64); }
 __device__ inline void await_partner(int id) { named_sync(id, 64); }
-__device__ inline void signal_partner(int id) {
-#ifdef FOVEAL_RACECHECK  // compute-sanitizer's racecheck misses some arrivals that do not wait.
-  await_partner(id);
-#else
-  named_arrive(id, 64);
-#endif
-}
 
 /// Carries registers from each lane of a warp to the same lane of another.
 template <class Value>

@@ -81,7 +81,7 @@ class HalfAttender {
     for (int slot = 0; slot < used.count; slot += kMlaForwardKeys) {
       const int stage = static_cast<u32>(slot) / kMlaForwardKeys % 2;
       if constexpr (kHalf == 0) wait_copies();
-      block_sync<kMlaThreads>();
+      sync_roles<kMlaThreads, kHalf == 0>();
       if constexpr (kHalf == 0) {
         if (has_heads) begin_scores(shared_.kv[stage]);
         const int key = next_key;
@@ -90,7 +90,7 @@ class HalfAttender {
       }
       if (has_heads) add_values(shared_.kv[stage], used.count - slot);
     }
-    block_sync<kMlaThreads>();
+    sync_roles<kMlaThreads, kHalf == 0>();
     if (has_heads) write(Item(params_, anew(blockIdx.x), pair_index()));
   }
 

@@ -20,6 +20,7 @@ constexpr int mla_forward_shared_bytes(int key_dim) {
 
 /// The backward keeps the dS of at most this many keys before it multiplies them into dQ.
 inline constexpr int kMlaSegmentKeys = 2048;
+inline constexpr int kMlaBackwardSharedBytes = 90 * 1024;
 /// The columns of dQ that a warp makes at once, for 32 heads: a quarter of them.
 constexpr int mla_warp_columns(int key_dim) { return round_up(ceil_div(key_dim, 4), 16); }
 

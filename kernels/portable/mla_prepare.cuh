@@ -88,6 +88,7 @@ __global__ __launch_bounds__(kMlaThreads) void mla_prepare(const __grid_constant
       const auto q = Magnitudes<Element>().add(forward.q.row(query, head), forward.kv.columns);
       const float score_grads = fabsf(forward.scale) * fmaf(lanes_sum<32>(upstream.sum), reach, fabsf(delta));
       bound += fmaf(score_grads, lanes_max<32>(q.largest), lanes_max<32>(upstream.largest));
+      bound = fmaf(0.f, delta, bound);  // NaN if the query will add only infinities and NaNs
     }
   }
   if (!needs_bound) return;

@@ -93,7 +93,7 @@ void backward(const Context& context, const Gpu& gpu, const ops::MlaAttentionGra
     dkv.begin();
     runtime::launch(context, device, prepare_kernel(format.dtype), {chunk.queries(), kMlaThreads}, &params);
     runtime::launch(context, device, backward_kernel(format, group_heads, problem.deterministic),
-                    {blocks, kMlaThreads, portable::kMaxSharedBytes}, &params);
+                    {blocks, kMlaThreads, portable::kMlaBackwardSharedBytes}, &params);
     dkv.settle();
     dsink.settle(chunk.queries());
   });

@@ -239,6 +239,13 @@ def test_an_overflowed_gradient_propagates(device, value, slots, deterministic):
     assert not results["dkv"].isfinite().all()
 
 
+def test_a_huge_but_finite_gradient_is_summed_deterministically(device):
+    case = mla(device, 4, 100, 70, dtype=BF16, heads=128, deterministic=True)
+    expected = case.run()["dkv"]
+    case.upstream["out"] *= 2.0**115
+    torch.testing.assert_close(case.run()["dkv"] * 2.0**-115, expected, rtol=2**-6, atol=2**-10)
+
+
 @both_forms
 def test_deterministic_runs_agree(device, slots):
     queries = 600 if device == "cuda" else 40

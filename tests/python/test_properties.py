@@ -28,6 +28,8 @@ def layer_fault(name, actual, exact, dtype):
     limit, least = (2e-5 if dtype == FP32 else 0.03), float(name.endswith("weight"))
     if name.startswith("indexer"):
         limit, least = (0.03 if dtype == FP32 else 0.3), 1e-5
+    if name == "loss":  # With two keys or so, it is the square of a small difference.
+        least = 0.01
     error = (actual.double() - exact).norm() if actual.shape == exact.shape else math.inf
     allowed = limit * max(exact.norm(), least * exact.numel() ** 0.5)
     return None if error <= allowed else f"{name} is off by {error:.3g} > {allowed:.3g}"

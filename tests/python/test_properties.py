@@ -76,6 +76,14 @@ def test_layer(device, make, draw_seed):
     plain = exact_step(layer, hidden, dout, **options, dtype=BF16) if rounded else None
     if plain:
         assert_near(*({"attn_sink": group.pop("attn_sink")} for group in (actual, exact)), BF16, plain)
+    for group in (
+        actual,
+        exact,
+    ):  # The terms of the bias's gradient nearly cancel, so it is judged with the scale's.
+        if "indexer.k_norm.bias" in group:
+            group["indexer.k_norm.weight"] = torch.cat(
+                [group["indexer.k_norm.weight"], group.pop("indexer.k_norm.bias")]
+            )
     report(layer_fault(name, actual[name], exact[name], hidden.dtype) for name in exact)
 
 

@@ -45,9 +45,4 @@ struct AttentionGrads {
 void attend(const Context& context, const Attention& attention);
 void attend_backward(const Context& context, const Attention& attention, const AttentionGrads& grads);
 
-/// The elements of an fp32 tensor, or null.
-inline float* floats_of(const std::optional<TensorView>& tensor) {
-  return tensor ? tensor->data_as<float>() : nullptr;
-}
-
 }  // namespace foveal::cpu

@@ -43,7 +43,7 @@ Attention attention_of(const ops::FlashAttentionProblem& problem) {
           .v = Rows(problem.v),
           .out = Rows(problem.out),
           .lse = lse_rows(problem.lse),
-          .sink = floats_of(problem.sink),
+          .sink = data_or_null<float>(problem.sink),
           .scale = problem.scale,
           .softcap = problem.softcap};
 }
@@ -108,7 +108,7 @@ void flash_attention_backward(const Context& context, const ops::FlashAttentionG
                    .dq = Rows(problem.dq),
                    .dk = dk.rows(),
                    .dv = dv.rows(),
-                   .dsink = floats_of(problem.dsink)});
+                   .dsink = data_or_null<float>(problem.dsink)});
   dk.write_back();
   dv.write_back();
 }

@@ -22,7 +22,7 @@ Attention attention_of(const ops::MlaAttentionProblem& problem) {
           .v = Rows(),
           .out = Rows::of_queries(problem.out),
           .lse = lse_rows(problem.lse),
-          .sink = floats_of(problem.sink),
+          .sink = data_or_null<float>(problem.sink),
           .scale = problem.scale};
 }
 
@@ -39,7 +39,7 @@ void mla_attention_backward(const Context& context, const ops::MlaAttentionGradP
                    .dq = Rows::of_queries(problem.dq),
                    .dk = Rows::of_keys(problem.dkv),
                    .dv = Rows(),
-                   .dsink = floats_of(problem.dsink)});
+                   .dsink = data_or_null<float>(problem.dsink)});
 }
 
 }  // namespace foveal::cpu

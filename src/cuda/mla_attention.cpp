@@ -32,9 +32,9 @@ Chunks::Chunks(const Context& context, const ops::MlaAttentionProblem& problem)
 }
 
 void Chunks::for_each(const std::function<void(const Chunk&)>& visit) const {
-  for (std::int64_t begin = 0; begin < problem_.q.size(0); begin += size_) {
-    const Chunk chunk = {begin, std::min(begin + size_, problem_.q.size(0)), used_.data_as<UsedKeys>()};
-    const ListKeysParams list = {.visible = visible_keys(problem_.keys, problem_.kv.size(0), begin),
+  for (const ops::Chunk& queries : ops::chunks(problem_.q.size(0), size_)) {
+    const Chunk chunk = {queries, used_.data_as<UsedKeys>()};
+    const ListKeysParams list = {.visible = visible_keys(problem_.keys, problem_.kv.size(0), chunk.begin),
                                  .used = used_.data_as<UsedKeys>(),
                                  .compacted = compacted_.data_as<int>(),
                                  .queries = chunk.queries()};

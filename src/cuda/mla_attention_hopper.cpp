@@ -48,7 +48,7 @@ hopper::MlaParams forward_params(const ops::MlaAttentionProblem& problem, const 
                                              {1, 1, hopper::kMlaWarpKeys, hopper::kPanelColumns}),
           .kv = row_table(problem.kv),
           .out = head_rows(chunk.of(problem.out)),
-          .lse = chunk.floats_of(problem.lse),
+          .lse = chunk.of(problem.lse).data_as<float>(),
           .sink = data_or_null<float>(problem.sink),
           .used = chunk.used,
           .scale = problem.scale,
@@ -104,7 +104,7 @@ class Backward {
                     .units = units_.data_as<float>(),
                     .keys = static_cast<int>(problem_.dkv.size(0)),
                     .channels = static_cast<int>(problem_.dkv.size(1))},
-            .dlse = chunk.floats_of(problem_.dlse),
+            .dlse = data_or_null<float>(chunk.of(problem_.dlse)),
             .dsink = dsink_.data(),
             .dsink_stride = dsink_.stride(),
             .first_query = 0};

@@ -8,6 +8,7 @@
 
 #include "common/visible_keys.hpp"
 #include "cuda/device.hpp"
+#include "ops/chunk.hpp"
 #include "ops/mla_attention_problem.hpp"
 
 namespace foveal::cuda {
@@ -32,17 +33,10 @@ extern const MlaBackend kHopperMla;
 extern const MlaBackend kPortableMla;
 
 /// Consecutive queries, whose keys are listed.
-struct Chunk {
-  std::int64_t begin;
-  std::int64_t end;
+struct Chunk : ops::Chunk {
   const UsedKeys* used;
 
   int queries() const { return static_cast<int>(end - begin); }
-  /// Its part of a tensor that has a row for each query.
-  TensorView of(const TensorView& tensor) const { return tensor.slice(0, begin, end); }
-  float* floats_of(const std::optional<TensorView>& tensor) const {
-    return tensor ? of(*tensor).data_as<float>() : nullptr;
-  }
 };
 
 /// Cuts the queries into chunks, so that the scratch that grows with them is bounded.

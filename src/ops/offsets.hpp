@@ -17,7 +17,7 @@ inline builtin::Offsets offsets_of(const TensorView& cu_seqlens, const std::opti
                                    std::int64_t tokens) {
   return {.cu_seqlens = cu_seqlens.data_as<int>(),
           .cu_seqlens_stride = cu_seqlens.stride(0),
-          .seqused = seqused ? seqused->data_as<int>() : nullptr,
+          .seqused = data_or_null<int>(seqused),
           .seqused_stride = seqused ? seqused->stride(0) : 0,
           .sequences = static_cast<int>(cu_seqlens.size(0) - 1),
           .tokens = static_cast<int>(tokens)};

@@ -54,6 +54,10 @@ class MLAChain(Chain):
         out = self.tp.sum(project(self.linear_proj, heads.flatten(1), ticket))
         return tokens.unpack(out), loss, selection
 
+    @property
+    def _heads(self) -> int:
+        return self.config.num_attention_heads // self.tp.size
+
     def _up_weights(self) -> Sequence[Tensor]:
         """The up-projections of K, [H,N,C], and of V, [H,V,C]."""
         raise NotImplementedError
@@ -81,8 +85,7 @@ class MLAChain(Chain):
             mask=tokens.ends,
         )
         k_up, v_up = self._up_weights()
-        heads = config.num_attention_heads // self.tp.size
-        q = q.unflatten(1, (heads, config.qk_nope_head_dim + config.qk_rope_head_dim))
+        q = q.unflatten(1, (self._heads, config.qk_nope_head_dim + config.qk_rope_head_dim))
         kv = tokens.all_latent_rows(self.tp.fan_out(kv))
         scores = _core.Scores(q, kv, k_up, tokens.rotation, self.softmax_scale, config.rope_interleave)
         return query_latent, scores, v_up

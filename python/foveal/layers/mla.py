@@ -164,10 +164,6 @@ class AbsorbedMLA(MLAChain, Layer):
         return (self.tp.sum(mass.sum(1)) / self.config.num_attention_heads).view(tokens.shape)
 
     @property
-    def _heads(self) -> int:
-        return self.config.num_attention_heads // self.tp.size
-
-    @property
     def _shards(self) -> _tensor_parallel.Shards:
         return _tensor_parallel.shards_of(self.config) if self.tp.size > 1 else {}
 

@@ -117,14 +117,31 @@ def test_compiled_with_autocast_checkpointing_and_main_grad(device, compiler, de
     assert_identical(*results)
 
 
-def test_the_backward_of_an_attached_loss_is_not_compiled_into_the_forward(device, compiler):
+class SeedLoss(torch.autograd.Function):
+    """Attaches a loss as Megatron does."""
+
+    @staticmethod
+    def forward(ctx, out, loss):
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx, dout):
+        return dout, torch.full((), 0.5, device=dout.device)
+
+
+@pytest.mark.parametrize(
+    ("attach", "coefficient"), [(foveal.attach_loss, 0.5), (foveal.attach_loss, 0), (SeedLoss.apply, 0.5)]
+)
+def test_a_constant_gradient_is_not_queued_by_the_compiled_forward(device, compiler, attach, coefficient):
+    """A reentrant checkpoint runs the forward inside a backward, where that would raise nothing."""
+
     def run(layer, hidden):
-        return foveal.attach_loss(*layer(hidden), 0.5)
+        return attach(*layer(hidden))
 
     hidden, dout = normal(2, 20, device=device)
-    layers = [make_layer(device, delay_wgrad_compute=True) for _ in range(2)]
+    layers = [make_layer(device, delay_wgrad_compute=True, indexer_loss_coeff=coefficient) for _ in range(2)]
     for function, layer in zip((run, torch.compile(run, backend="aot_eager")), layers, strict=True):
-        function(layer, hidden).backward(dout)
+        checkpoint(function, layer, hidden.detach().requires_grad_(), use_reentrant=True).backward(dout)
         layer.backward_dw()
     assert_same_gradients(*layers)
 

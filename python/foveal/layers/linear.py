@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.library import EffectType
 
 from foveal._operator import autocast, exports_gradients
 from foveal.layers._address import Addressable, find
@@ -130,7 +131,7 @@ class _DelayedInGraph(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, operand, address, ticket = ctx.saved_tensors
         dx = input_gradient(dy, operand) if ctx.needs_input_grad[0] else None
-        return dx, None, _enqueue_copies(address, ticket, x, dy), None, None
+        return dx, None, _enqueue_copies(address, _in_backward(ticket), x, dy), None, None
 
 
 def _demand(ctx: Any, index: int) -> str:
@@ -151,6 +152,20 @@ def _is_asked_for(weight: Tensor | None) -> bool:
     if weight is None or not weight.requires_grad:
         return False
     return _demand_at(torch.autograd.graph.get_gradient_edge(weight).node) != "none"
+
+
+@torch.library.custom_op("foveal::in_backward", mutates_args=())
+def _in_backward(ticket: Tensor) -> Tensor:
+    """The ticket, which the compiler cannot have before the backward, because of the declared effect.
+
+    It would else move an enqueue into the forward if `dy` depended on no output's gradient, as under a loss
+    coefficient of 0. An effect on the enqueue itself would hide its tag from the search for CUDA graphs.
+    """
+    return ticket.clone()
+
+
+_in_backward.register_fake(lambda ticket: torch.empty_like(ticket))
+_in_backward.register_effect(EffectType.ORDERED)
 
 
 @torch.library.custom_op("foveal::enqueue_weight_grad", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

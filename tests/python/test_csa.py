@@ -295,6 +295,7 @@ def test_a_whole_step_in_a_cuda_graph(gpu, kind):
         ({"sliding_window": 0}, ValueError),
         ({"qk_rope_head_dim": 96}, ValueError),
         ({"compress_rates": {HEAVY: 8}}, TypeError),
+        ({"compress_rates": 4}, TypeError),
         ({"index_topk": None}, TypeError),
         ({"biases_in_float32": "yes"}, ValueError),
         ({"indexer_loss_reduction": "none"}, ValueError),

@@ -164,6 +164,7 @@ def test_a_shrunken_configuration_may_keep_its_default_key_heads():
         ("index_head_dim", 16),
         ("indexer_loss_coeff", -1.0),
         ("indexer_loss_reduction", "none"),
+        ("rope_parameters", None),
         ("absorb", "auto"),
         ("expanded_tokens", -1),
         ("expanded_tokens", 0.0),

@@ -1,5 +1,6 @@
 """The sizes and options of `AbsorbedMLA`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ _SIZES = (
 )
 _LEAST_OF_OPTIONAL = {"q_lora_rank": 1, "index_topk": 1, "expanded_tokens": 0}
 _AMOUNTS = ("rms_norm_eps", "index_norm_eps", "indexer_loss_coeff", "initializer_range")
+_DICTIONARIES = ("rope_parameters", "compress_rates")
 _CHOICES: dict[str, tuple] = {
     "rope_interleave": (True, False),
     "indexer_rope_interleave": (True, False),
@@ -45,6 +47,8 @@ class CheckedFields:
             check_amount(name, value)
         elif name in _CHOICES:
             check_choice(name, value, _CHOICES[name])
+        elif name in _DICTIONARIES and not isinstance(value, Mapping):
+            raise TypeError(f"{name} must be a dictionary, got {value!r}")
         super().__setattr__(name, value)
 
 

@@ -178,7 +178,7 @@ def ddp_refuses_its_other_reducers(device):
 
 def ddp_refuses_a_compiled_delay(device):
     layer = make_layer(device, delay_wgrad_compute=True)
-    layer.compile(backend="eager", fullgraph=True)
+    layer.compile(backend="aot_eager", fullgraph=True)
     with pytest.raises(RuntimeError, match=r"both torch\.compile and"):
         DistributedDataParallel(layer)(normal(5, device=device))
 

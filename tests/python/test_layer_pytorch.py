@@ -117,6 +117,17 @@ def test_compiled_with_autocast_checkpointing_and_main_grad(device, compiler, de
     assert_identical(*results)
 
 
+def test_two_compiled_backwards_are_one_microbatch(device, compiler):
+    hidden, dout = normal(2, 20, device=device)
+    plain, layer = (make_layer(device, delay_wgrad_compute=delay, index_topk=None) for delay in (False, True))
+    for function in (plain, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        out, _ = function(hidden)
+        for _ in range(2):
+            out.backward(dout, retain_graph=True)
+    layer.backward_dw()
+    assert_same_gradients(layer, plain)
+
+
 class SeedLoss(torch.autograd.Function):
     """Attaches a loss as Megatron does."""
 

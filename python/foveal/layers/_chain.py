@@ -12,7 +12,7 @@ from foveal.layers import _core
 from foveal.layers._checks import check_choice
 from foveal.layers._tokens import Tokens
 from foveal.layers.checkpoint import PortableModule
-from foveal.layers.weight_grads import DelayingModule, Ticket, guard_optimizers
+from foveal.layers.weight_grads import DelayingModule, Ticket, after_ticket, guard_optimizers
 
 INDEXER_MODES = ("sparse", "warmup", "frozen")
 
@@ -98,4 +98,7 @@ class Layer(Chain, DelayingModule, PortableModule):
     def _ticket(self, tokens: Tokens) -> Ticket | None:
         if not self.config.delay_wgrad_compute:
             return None
-        return self.weight_grads.ticket(tokens.hidden, witness=self.kv_layernorm.weight)
+        ticket = self.weight_grads.ticket(tokens.hidden, witness=self.kv_layernorm.weight)
+        if isinstance(ticket, Tensor):  # Of all that the output depends on, this is the smallest to copy.
+            tokens.ends = after_ticket(tokens.ends, ticket)
+        return ticket

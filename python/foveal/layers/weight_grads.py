@@ -295,3 +295,15 @@ def _draw_ticket(address: Tensor, hidden: Tensor) -> Tensor:
 @_draw_ticket.register_fake
 def _(address: Tensor, hidden: Tensor) -> Tensor:
     return address.new_empty(2)
+
+
+@torch.library.custom_op("foveal::after_ticket", mutates_args=())
+def after_ticket(tensor: Tensor, ticket: Tensor) -> Tensor:
+    """A copy for which a compiled graph needs the ticket.
+
+    A ticket that no output needs is drawn by each backward instead, out of sight of the layer's callers.
+    """
+    return tensor.clone()
+
+
+after_ticket.register_fake(lambda tensor, ticket: torch.empty_like(tensor))

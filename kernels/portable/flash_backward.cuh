@@ -1,10 +1,9 @@
 // The flash attention backward.
 //
-// A block takes one tile of keys, 16 for each warp, and keeps their V, dK and dV in registers. It visits the
-// query tiles that see them, from the last down, for all query heads of the group. A visit has steps of a few
-// queries, whose Q and dO arrive during the step before. A step leaves dSᵀ in shared memory, and the next
-// makes its share of dQ = dS K. Half of the warps do that first and half last, so that the additions to
-// global memory of some run under the products of the others.
+// A block takes one tile of keys, 16 for each warp, and keeps their V, dK and dV in registers. It meets their
+// queries in steps (flash_steps.cuh), whose Q and dO arrive during the step before. A step leaves dSᵀ in
+// shared memory, and the next makes its share of dQ = dS K. Half of the warps do that first and half last, so
+// that the additions to global memory of some run under the products of the others.
 //
 // Heads too wide for one warp's registers take two for each 16 keys: one holds K and makes P and dV, and the
 // other holds V and makes dS and dK.
@@ -13,11 +12,9 @@
 // shares, and a tile of keys waits for those before it. A sequence with one tile of keys needs no sums.
 #pragma once
 
-#include "common/flash_keys.cuh"
-#include "portable/flash_sums.cuh"
+#include "portable/flash_steps.cuh"
 #include "portable/handover.cuh"
 #include "portable/mma.cuh"
-#include "portable/sequence_rows.cuh"
 
 namespace foveal::portable {
 
@@ -33,22 +30,12 @@ struct FlashBackwardTraits {
   static constexpr int kStepRows = kStepRows_;
 
   static constexpr int kKeys = backward_keys(kPaired);
+  static constexpr int kVisitSteps = kQueryTileRows / kStepRows;
   static constexpr int kKeyWarps = kKeys / kWarpRows;
   static constexpr int kWarps = kBackwardThreads / 32;
 };
 
 namespace backward {
-
-struct Work : KeyTile {
-  Sequence sequence;
-  int rank;        // of the tile of keys in its sequence
-  int first_head;  // of the queries
-  int kv_head;
-  TileRange visited;
-  const u16* q;  // these three of the first head, at the start of the sequence
-  const u16* dout;
-  QueryTileStats* stats;
-};
 
 template <class Traits>
 struct Stage {
@@ -65,40 +52,8 @@ struct SharedPlan {
   Handover<Accumulator<Traits::kPaired ? Traits::kStepRows : 8>>
       weights[Traits::kPaired ? Traits::kKeyWarps : 1];
   Work work;
+  Itinerary<Traits> steps;
 };
-
-/// A step's first query in its sequence, and its head among those of the work item.
-struct Step {
-  int row;
-  int head;
-
-  __device__ int tile() const { return static_cast<u32>(row) / kQueryTileRows; }
-  __device__ int row_in_tile() const { return static_cast<u32>(row) % kQueryTileRows; }
-
-  template <int kRows>
-  __device__ Step next(int heads) const {
-    if (row_in_tile() + kRows < kQueryTileRows) return {row + kRows, head};
-    const int first_row = row + kRows - kQueryTileRows;
-    return head + 1 < heads ? Step{first_row, head + 1} : Step{first_row - kQueryTileRows, 0};
-  }
-};
-
-/// A block waits only for ones with lower tickets, which are therefore running.
-template <class Traits>
-__device__ void draw_work(const FlashBackwardParams& params, Work& work) {
-  const auto [sequence, head, rank, tiles] = place<Side::kKeys, Traits::kKeys>(
-      params.sequences, params.schedule, atomicAdd(params.schedule.ticket, 1));
-  work.describe(params, sequence, head, rank * Traits::kKeys);
-  work.sequence = sequence;
-  work.rank = tiles == 0 ? -1 : rank;
-  work.first_head = head * params.heads_per_item;
-  work.q = rows_from(params.q, sequence.batch, sequence.queries, work.first_head, 0).first;
-  work.dout = rows_from(params.dout, sequence.batch, sequence.queries, work.first_head, 0).first;
-  work.stats = params.stats +
-               (i64{sequence.queries.first_tile} * params.schedule.heads + head) * params.heads_per_item;
-  work.kv_head = head / params.items_per_kv;
-  work.visited = visited_tiles<Traits::kKeys>(sequence, params.band, rank * Traits::kKeys);
-}
 
 /// One warp's keys.
 template <class Traits, bool kMakesDv, bool kMakesDk>
@@ -108,28 +63,22 @@ class GradMaker {
       : params_(params), shared_(shared), work_(shared.work) {}
 
   __device__ void run() {
-    const int end_row = work_.visited.begin * kQueryTileRows;
-    Step step{(work_.visited.end - 1) * kQueryTileRows, 0};
-    load_keys(step.row >= end_row);
-    load_queries(step, step.row >= end_row, shared_.stages[0]);
-    Step last{-1, 0};
-    for (int stage = 0; step.row >= end_row || last.row >= 0; stage ^= 1) {
-      const bool has_step = step.row >= end_row;
-      const bool is_ordered = params_.order_slack == 0 && last.row >= 0;
-      if (is_ordered && last.row_in_tile() == 0) await_turn(last);
+    const u32 steps = work_.steps;
+    if (steps > 0) load_keys();
+    load_queries(0);
+    for (u32 step = 0; step <= steps; ++step) {
+      const bool is_ordered = params_.order_slack == 0 && step > 0;
+      if (is_ordered && row_in_tile(step - 1) == 0) await_turn(shared_.steps[step - 1]);
       wait_copies();
       sync_block();
+      if constexpr (kMakesDv) shared_.steps.plan_ahead(params_, work_, step);
 
-      const Step next = step.next<Traits::kStepRows>(params_.heads_per_item);
       const bool begins_with_dq = Traits::kPaired ? kMakesDk : thread_index_anew() >= kThreads / 2;
-      if (begins_with_dq && last.row >= 0) add_to_dq(last, stage ^ 1);
-      if (has_step)
-        run_step(step, stage, [&] { load_queries(next, next.row >= end_row, shared_.stages[stage ^ 1]); });
-      if (!begins_with_dq && last.row >= 0) add_to_dq(last, stage ^ 1);
+      if (begins_with_dq && step > 0) add_to_dq(step - 1);
+      if (step < steps) run_step(step);
+      if (!begins_with_dq && step > 0) add_to_dq(step - 1);
 
-      if (is_ordered && last.row_in_tile() == kQueryTileRows - Traits::kStepRows) pass_turn(last);
-      last = has_step ? step : Step{-1, 0};
-      step = next;
+      if (is_ordered && row_in_tile(step) == 0) pass_turn(shared_.steps[step - 1]);
     }
     if constexpr (kMakesDk) work_.write_dk<Element>(params_, dk_, own_key());
     if constexpr (kMakesDv) work_.write_dv<Element>(params_, dv_, own_key());
@@ -143,7 +92,7 @@ class GradMaker {
 
   static __device__ void sync_block() {
     if constexpr (Traits::kPaired) {
-      sync_roles<kThreads, kMakesDv>();
+      sync_roles();
     } else {
       __syncthreads();
     }
@@ -151,12 +100,9 @@ class GradMaker {
 
   __device__ int own_key() const { return first_key_ + lane_index() / 4; }
 
-  __device__ QueryTileStats& stats_of(Step step) const {
-    return work_.stats[i64{step.tile()} * (params_.schedule.heads * params_.heads_per_item) + step.head];
-  }
+  static __device__ int row_in_tile(u32 step) { return step % Traits::kVisitSteps * Traits::kStepRows; }
 
-  __device__ void load_keys(bool is_needed) {
-    if (!is_needed) return;
+  __device__ void load_keys() {
     const Sequence& sequence = work_.sequence;
     const auto rows_of = [&](const HeadTensor& tensor) {
       return rows_from(tensor, sequence.batch, sequence.keys, work_.kv_head, work_.rank * Traits::kKeys);
@@ -167,46 +113,38 @@ class GradMaker {
   }
 
   /// It has no branch, so that its arithmetic can run under a product.
-  __device__ void load_queries(Step step, bool exists, Stage<Traits>& stage) const {
-    const auto rows_of = [&](const HeadTensor& tensor, const u16* first) {
-      return StridedRows{first + tensor.offset(0, step.row, step.head), tensor.token_stride,
-                         exists ? work_.sequence.queries.length - step.row : 0};
-    };
-    stage.q.template load<kThreads>(rows_of(params_.q, work_.q), 0, params_.head_dim);
-    stage.dout.template load<kThreads>(rows_of(params_.dout, work_.dout), 0, params_.value_dim);
+  __device__ void load_queries(u32 step) const {
+    const Step& from = shared_.steps[step];
+    Stage<Traits>& stage = shared_.stages[step % 2];
+    const StridedRows q{from.q, params_.q.token_stride, from.rows_left};
+    const StridedRows dout{from.dout, params_.dout.token_stride, from.rows_left};
+    const uint4* stats = reinterpret_cast<const uint4*>(from.stats);
+    stage.q.template load<kThreads>(q, 0, params_.head_dim);
+    stage.dout.template load<kThreads>(dout, 0, params_.value_dim);
     if (threadIdx.x < sizeof(QueryTileStats) / sizeof(uint4)) {
-      copy_chunk(shared_address(&stage.stats) + sizeof(uint4) * threadIdx.x,
-                 reinterpret_cast<const uint4*>(&stats_of(step)) + threadIdx.x, exists);
+      copy_chunk(shared_address(&stage.stats) + sizeof(uint4) * threadIdx.x, stats + threadIdx.x,
+                 static_cast<int>(step) < work_.steps);
     }
     commit_copies();
   }
 
-  __device__ bool needs_mask(Step step) const {
-    const int aligned = work_.diagonal + first_key_ - step.row;
-    return aligned + kWarpRows - 1 > params_.band.right ||
-           aligned + params_.band.left < Traits::kStepRows - 1 ||
-           first_key_ + kWarpRows > work_.real_key_rows;
-  }
-
-  /// `load_next` follows the first product.
-  template <class LoadNext>
-  __device__ void run_step(Step step, int stage_index, LoadNext load_next) {
-    const Stage<Traits>& stage = shared_.stages[stage_index];
+  /// The next step's loads follow the first product.
+  __device__ void run_step(u32 step) {
+    const Stage<Traits>& stage = shared_.stages[step % 2];
     Scores weights = {};  // S, then P, then P times the cap's slope
     Fragment<Traits::kStepRows> p;
-    const int barrier = 1 + first_key_ / kWarpRows;
     if constexpr (kMakesDv) {
       if constexpr (kMakesDk) {
         add_product<Element, Traits::kHeadDim>(weights, shared_.k.rows(first_key_), stage.q.rows());
       } else {
         add_product<Element, Traits::kHeadDim>(weights, held_, stage.q.rows());
       }
-      load_next();
+      load_queries(step + 1);
       p = weigh(weights, step, stage.stats);
     }
     if constexpr (!kMakesDk) {
       shared_.weights[first_key_ / kWarpRows].put(weights);
-      signal_partner(barrier);
+      sync_roles();
     }
 
     Scores grads = {};  // dP, then dS
@@ -214,31 +152,31 @@ class GradMaker {
     if constexpr (kMakesDv) {
       add_product<Element, Traits::kStepRows>(dv_, p, stage.dout.columns());
     } else {
-      load_next();
-      await_partner(barrier);
+      load_queries(step + 1);
+      sync_roles();
       weights = shared_.weights[first_key_ / kWarpRows].take();
     }
     if constexpr (kMakesDk) {
       ColumnValues<Traits::kStepRows> delta;
-      delta.read(stage.stats.delta + step.row_in_tile());
+      delta.read(stage.stats.delta + row_in_tile(step));
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i) grads[i] = (grads[i] - delta.of(i)) * weights[i];
       const auto ds = to_fragment<Element>(grads);
-      shared_.score_grads.write(ds, first_key_, stage_index * Traits::kStepRows);
+      shared_.score_grads.write(ds, first_key_, step % 2 * Traits::kStepRows);
       add_product<Element, Traits::kStepRows>(dk_, ds, stage.q.columns());
     }
   }
 
   /// Returns P, and replaces the scores by what turns dP - delta into dS.
-  __device__ Fragment<Traits::kStepRows> weigh(Scores& scores, Step step, const QueryTileStats& stats) const {
+  __device__ Fragment<Traits::kStepRows> weigh(Scores& scores, u32 step, const QueryTileStats& stats) const {
     Scores slopes;
     if constexpr (Traits::kCapped) cap_scores(scores, params_.scales, slopes);
     ColumnValues<Traits::kStepRows> lse;
-    lse.read(stats.lse + step.row_in_tile());
+    lse.read(stats.lse + row_in_tile(step));
     to_exponents(scores, Traits::kCapped ? params_.scales.outer : params_.softmax_scale, lse,
                  stats.has_large_lse);
     if constexpr (Traits::kSelects) mask_selection(scores, step);
-    if (needs_mask(step)) work_.mask(scores, params_.band, own_key(), step.row);
+    if (shared_.steps[step].needs_mask) work_.mask(scores, params_.band, own_key(), shared_.steps[step].row);
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) scores[i] = fast_exp2(scores[i]);
     const auto p = to_fragment<Element>(scores);
@@ -249,46 +187,48 @@ class GradMaker {
     return p;
   }
 
-  __device__ void mask_selection(Scores& exponents, Step step) const {
+  __device__ void mask_selection(Scores& exponents, u32 step) const {
     const SelectionTile* tile =
-        params_.selection.of(work_.sequence.queries.first_tile + step.tile(), work_.rank);
+        params_.selection.of(work_.sequence.queries.first_tile + shared_.steps[step].tile(), work_.rank);
     const u16* halves = reinterpret_cast<const u16*>(tile->words) + threadIdx.x;
     const u32 bits =
-        (__ldg(halves) | u32{__ldg(halves + SelectionTile::kWords)} << 16) >> step.row_in_tile() / 2;
+        (__ldg(halves) | u32{__ldg(halves + SelectionTile::kWords)} << 16) >> row_in_tile(step) / 2;
     mask_unselected(exponents, [&](int i) { return bits >> i & 1; });
   }
 
-  __device__ void add_to_dq(Step step, int stage_index) const {
-    const QueryGrads<Element, Traits::kHeadDim> dq{params_, work_.sequence, step.tile(),
-                                                   work_.first_head + step.head};
-    constexpr u32 kDown = Traits::kStepRows / kWarpRows;
-    constexpr u32 kPieces = kDown * Traits::kHeadDim / kPieceColumns;
+  __device__ void add_to_dq(u32 step) const {
+    constexpr u32 kAcross = Traits::kHeadDim / kPieceColumns;
+    constexpr u32 kPieces = Traits::kStepRows / kWarpRows * kAcross;
+    const Step& to = shared_.steps[step];
+    SumPiece* sums = to.sums;
 #pragma unroll 1
-    for (u32 piece = thread_index_anew() / 32; piece < kPieces; piece += Traits::kWarps) {
-      const int row = piece % kDown * kWarpRows;
-      const int column = piece / kDown * kPieceColumns;
+    for (u32 round = 0; round < ceil_div<u32>(kPieces, Traits::kWarps); ++round) {
+      const u32 piece = round * Traits::kWarps + threadIdx.x / 32;
+      if (kPieces % Traits::kWarps != 0 && piece >= kPieces) break;
+      const int row = kPieces == kAcross ? 0 : piece / kAcross * kWarpRows;
+      const int column = piece % kAcross * kPieceColumns;
       Piece share = {};
-      add_product<Element, Traits::kKeys>(share,
-                                          shared_.score_grads.columns(stage_index * Traits::kStepRows + row),
-                                          shared_.k.columns(column));
-      if (dq.has_sum()) {
-        dq.sum(step.row_in_tile() + row, column).add(share);
+      add_product<Element, Traits::kKeys>(
+          share, shared_.score_grads.columns(step % 2 * Traits::kStepRows + row), shared_.k.columns(column));
+      if (sums != nullptr) {
+        sums[piece].add(share);
       } else {
-        dq.write(share, step.row_in_tile() + row, column);
+        const QueryGrads<Element, Traits::kHeadDim> dq{params_, work_.sequence, to.tile(), to.head};
+        dq.write(share, row_in_tile(step) + row, column);
       }
     }
   }
 
   /// Waits for the earlier tiles of keys that see the step's tile. A barrier must follow.
-  __device__ void await_turn(Step step) const {
+  __device__ void await_turn(const Step& step) const {
     if (threadIdx.x != 0) return;
     const int first_key = step.row + work_.rank * Traits::kKeys - work_.diagonal - params_.band.left;
-    await_count(&stats_of(step).shares, work_.rank - larger(first_key, 0) / Traits::kKeys);
+    await_count(&step.stats->shares, work_.rank - larger(first_key, 0) / Traits::kKeys);
   }
 
-  __device__ void pass_turn(Step step) const {
+  __device__ void pass_turn(const Step& step) const {
     sync_block();
-    if (threadIdx.x == 0) increment_release(&stats_of(step).shares);
+    if (threadIdx.x == 0) increment_release(&step.stats->shares);
   }
 
   const FlashBackwardParams& params_;
@@ -311,8 +251,10 @@ __global__ __launch_bounds__(kBackwardThreads,
       sizeof(SharedPlan<Traits>) <=
       smaller(backward_shared_bytes(Traits::kHeadDim, Traits::kValueDim, Traits::kPaired, Traits::kStepRows),
               kMaxSharedBytes));
-  auto& shared = shared_plan<SharedPlan<Traits>>();
+  auto& shared = held_shared_plan<SharedPlan<Traits>>();
   if (threadIdx.x == 0) draw_work<Traits>(params, shared.work);
+  __syncwarp();
+  shared.steps.plan(params, shared.work, 0);
   __syncthreads();
   if (shared.work.rank < 0) return;
   if constexpr (!Traits::kPaired) {

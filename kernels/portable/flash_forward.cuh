@@ -1,8 +1,9 @@
 // The flash attention forward.
 //
-// A block takes one head of 128 queries, and holds one tile of keys and one of values. The values arrive
-// while the warps form S = Q Kᵀ, and the next keys while they add P V to O. Where the registers allow, a warp
-// has 32 queries, which halves its reads of K and V. Otherwise it has 16, and keeps them in registers.
+// A block takes one head of 128 queries. Where the registers allow, a warp has 32 of them, which halves its
+// reads of K and V. Shared memory then holds Q, one tile of keys and one of values: the values arrive while
+// the warps form S = Q Kᵀ, and the next keys while they add P V to O. Otherwise a warp has 16 queries and
+// keeps them in registers, and the keys and values stream through two buffers.
 #pragma once
 
 #include "common/flash_queries.cuh"
@@ -25,7 +26,7 @@ struct FlashForwardTraits {
   static constexpr int kThreads = 32 * kWarps_;
   static constexpr int kRows = kForwardQueries / kWarps_;  // of a warp
   static constexpr int kBlocks = kRows / kWarpRows;
-  static constexpr int kSharedQueries = forward_shared_queries(kWarps_);
+  static constexpr bool kHoldsQueries = holds_queries(kWarps_);
 };
 
 namespace forward {
@@ -37,11 +38,22 @@ struct Work : QueryTile {
 };
 
 template <class Traits>
-struct SharedPlan {
-  Tile<Traits::kSharedQueries, Traits::kHeadDim> q;
+struct Stage {
   Tile<Traits::kKeys, Traits::kHeadDim> k;
   Tile<Traits::kKeys, Traits::kValueDim> v;
+};
+
+template <class Traits, bool = Traits::kHoldsQueries>
+struct SharedPlan {
+  Tile<kForwardQueries, Traits::kHeadDim> q;
+  Stage<Traits> stage;
   Work work;  // The registers have no room for it.
+};
+
+template <class Traits>
+struct SharedPlan<Traits, true> {
+  Stage<Traits> stages[2];
+  Work work;
 };
 
 /// A spare block gets an empty range of keys.
@@ -65,14 +77,11 @@ class Attender {
       : params_(params), shared_(shared), work_(shared.work) {}
 
   __device__ void run() {
-    if constexpr (kBlocks == 1) {
-      load_fragment(queries_, work_.q, first_row(), 0, params_.head_dim);
+    if constexpr (Traits::kHoldsQueries) {
+      attend_from_registers();
     } else {
-      shared_.q.template load<Traits::kThreads>(work_.q, 0, params_.head_dim);
+      attend_from_shared();
     }
-    load(shared_.k, work_.k.from(work_.key_begin), params_.head_dim);
-    for (int key = work_.key_begin; key < work_.key_end; key += Traits::kKeys) run_tile(key);
-
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
       float factors[2];
@@ -97,23 +106,52 @@ class Attender {
     commit_copies();
   }
 
-  __device__ void run_tile(int key) {
-    const StridedRows values = work_.v.from(key);
-    wait_copies();
-    __syncthreads();
-    load(shared_.v, values, params_.value_dim);
-    Scores scores[kBlocks] = {};
-    if constexpr (kBlocks == 1) {
-      add_product<Element, Traits::kHeadDim>(scores, queries_, shared_.k.rows());
-    } else {
-      add_product<Element, Traits::kHeadDim>(scores, shared_.q.rows(first_row()), shared_.k.rows());
-    }
+  __device__ void attend_from_shared() {
+    Stage<Traits>& stage = shared_.stage;
+    shared_.q.template load<Traits::kThreads>(work_.q, 0, params_.head_dim);
+    load(stage.k, work_.k.from(work_.key_begin), params_.head_dim);
+    for (int key = work_.key_begin; key < work_.key_end; key += Traits::kKeys) {
+      const StridedRows values = work_.v.from(key);
+      wait_copies();
+      __syncthreads();
+      load(stage.v, values, params_.value_dim);
+      Scores scores[kBlocks] = {};
+      add_product<Element, Traits::kHeadDim>(scores, shared_.q.rows(first_row()), stage.k.rows());
 
-    const StridedRows next_keys = work_.k.from(key + Traits::kKeys);
-    const bool has_next = key + Traits::kKeys < work_.key_end;
-    wait_copies();
-    __syncthreads();
-    if (has_next) load(shared_.k, next_keys, params_.head_dim);
+      const StridedRows next_keys = work_.k.from(key + Traits::kKeys);
+      const bool has_next = key + Traits::kKeys < work_.key_end;
+      wait_copies();
+      __syncthreads();
+      if (has_next) load(stage.k, next_keys, params_.head_dim);
+      add_values(scores, key, stage);
+    }
+  }
+
+  __device__ void attend_from_registers() {
+    Fragment<Traits::kHeadDim> queries;
+    const auto load_stage = [&](int key) {
+      Stage<Traits>& stage = stage_of(key);
+      load(stage.k, work_.k.from(key), params_.head_dim);
+      load(stage.v, work_.v.from(key), params_.value_dim);
+    };
+    load_stage(work_.key_begin);
+    load_fragment(queries, work_.q, first_row(), 0, params_.head_dim);
+    for (int key = work_.key_begin; key < work_.key_end; key += Traits::kKeys) {
+      wait_copies();
+      __syncthreads();
+      const bool has_next = key + Traits::kKeys < work_.key_end;
+      // Half of the warps load under the others' product.
+      if (has_next && thread_index_anew() < Traits::kThreads / 2) load_stage(key + Traits::kKeys);
+      Scores scores[kBlocks] = {};
+      add_product<Element, Traits::kHeadDim>(scores, queries, stage_of(key).k.rows());
+      if (has_next && thread_index_anew() >= Traits::kThreads / 2) load_stage(key + Traits::kKeys);
+      add_values(scores, key, stage_of(key));
+    }
+  }
+
+  __device__ Stage<Traits>& stage_of(u32 key) const { return shared_.stages[key / Traits::kKeys % 2]; }
+
+  __device__ void add_values(Scores (&scores)[kBlocks], int key, const Stage<Traits>& stage) {
     mask(scores, key);
     Fragment<Traits::kKeys> weights[kBlocks];
 #pragma unroll
@@ -123,7 +161,7 @@ class Attender {
         out_[block].scale_rows(corrections);
       weights[block] = to_fragment<Element>(scores[block]);
     }
-    add_product<Element, Traits::kKeys>(out_, weights, shared_.v.columns());
+    add_product<Element, Traits::kKeys>(out_, weights, stage.v.columns());
   }
 
   __device__ void mask(Scores (&scores)[kBlocks], int key) const {
@@ -153,7 +191,6 @@ class Attender {
   SharedPlan<Traits>& shared_;
   const Work& work_;
 
-  Fragment<Traits::kHeadDim> queries_;
   Accumulator<Traits::kValueDim> out_[kBlocks] = {};
   OnlineSoftmax softmax_[kBlocks];
 };
@@ -168,7 +205,7 @@ __global__ __launch_bounds__(Traits::kThreads,
       sizeof(SharedPlan<Traits>) <=
       smaller(forward_shared_bytes(Traits::kHeadDim, Traits::kValueDim, Traits::kThreads / 32, Traits::kKeys),
               kMaxSharedBytes));
-  auto& shared = shared_plan<SharedPlan<Traits>>();
+  auto& shared = held_shared_plan<SharedPlan<Traits>>();
   if (threadIdx.x == 0) describe_work(params, shared.work);
   __syncthreads();
   if (shared.work.key_end > 0) Attender<Traits>(params, shared).run();

@@ -48,12 +48,12 @@ struct QueryGrads {
   int tile;  // in the sequence
   int head;
 
+  __device__ int heads() const { return params.schedule.heads * params.heads_per_item; }
   __device__ bool has_sum() const { return sequence.keys.length > params.sequences.key_tile_rows; }
 
   __device__ SumPiece& sum(int row, int column) const {
     constexpr int kAcross = kHeadDim / kPieceColumns;
-    const i64 place =
-        i64{sequence.first_shared_tile + tile} * (params.schedule.heads * params.heads_per_item);
+    const i64 place = i64{sequence.first_shared_tile + tile} * heads();
     return reinterpret_cast<SumPiece*>(params.sums)[(place + head) * (kQueryTileRows / kWarpRows * kAcross) +
                                                     (row / kWarpRows * kAcross + column / kPieceColumns)];
   }

@@ -5,24 +5,9 @@
 
 namespace foveal::portable {
 
-/// __syncthreads() for two roles, which come to it at different places in the code. Those that lead leave
-/// first.
-template <int kThreads, bool kLeads>
-__device__ void sync_roles() {
-  constexpr int kAllHere = 14;
-  constexpr int kLeadersLeft = 15;
-  if constexpr (kLeads) {
-    named_sync(kAllHere, kThreads);
-    named_arrive(kLeadersLeft, kThreads);
-  } else {
-    named_arrive(kAllHere, kThreads);
-    named_sync(kLeadersLeft, kThreads);
-  }
-}
-
-/// Named barrier `id` orders what one warp writes before it signals with what the other reads after it waits.
-__device__ inline void signal_partner(int id) { named_arrive(id, 64); }
-__device__ inline void await_partner(int id) { named_sync(id, 64); }
+/// __syncthreads() for two roles, which come to it at different places in the code. Barriers for part of a
+/// block would save little, and compute-sanitizer's racecheck loses track of them here.
+__device__ inline void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 /// Carries registers from each lane of a warp to the same lane of another.
 template <class Value>

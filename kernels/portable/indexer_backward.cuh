@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kIndexerBackwardThreads,
   using KeyTile = Tile<kIndexerKeys, kDepth>;
   using Keys = TileKeys<KeyTile, kIndexerBackwardThreads>;
   static_assert(sizeof(Plan) <= smaller(indexer_backward_shared_bytes(kDepth), kMaxSharedBytes));
-  auto& shared = shared_plan<Plan>();
+  auto& shared = held_shared_plan<Plan>();
   const int query = gridDim.x - 1 - blockIdx.x;
   const int warp = warp_index();
   IndexerGradients gradients(params, query);

@@ -60,7 +60,7 @@ __global__ __launch_bounds__(kStreamThreads,
   using Stage = DotStage<Traits::kColumns>;
   static_assert(sizeof(SharedPlan<Traits>) <= Traits::kSharedBytes &&
                 Traits::kSharedBytes <= kMaxSharedBytes);
-  auto& shared = shared_plan<SharedPlan<Traits>>();
+  auto& shared = held_shared_plan<SharedPlan<Traits>>();
 
   HeadSumItem<Traits::kQueries, kStreamedKeys> item(params);
   const KeyList list = Traits::kGathers

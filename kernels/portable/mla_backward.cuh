@@ -267,7 +267,7 @@ __global__ __launch_bounds__(kMlaThreads,
                              1) void mla_backward(const __grid_constant__ MlaBackwardParams params) {
   using namespace mla_backward_roles;
   static_assert(sizeof(SharedPlan<Traits>) <= kMlaBackwardSharedBytes);
-  auto& shared = shared_plan<SharedPlan<Traits>>();
+  auto& shared = held_shared_plan<SharedPlan<Traits>>();
   const int groups = params.forward.head_groups;
   for (int item = params.forward.queries * groups - 1 - blockIdx.x; item >= 0; item -= gridDim.x) {
     GradMaker<Traits>(params, shared, item / groups, item % groups * Traits::kHeads).run();

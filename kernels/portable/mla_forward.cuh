@@ -81,17 +81,26 @@ class HalfAttender {
     for (int slot = 0; slot < used.count; slot += kMlaForwardKeys) {
       const int stage = static_cast<u32>(slot) / kMlaForwardKeys % 2;
       if constexpr (kHalf == 0) wait_copies();
-      sync_roles<kMlaThreads, kHalf == 0>();
+      sync_roles();
       if constexpr (kHalf == 0) {
         if (has_heads) begin_scores(shared_.kv[stage]);
+      }
+      sync_roles();
+      Weights weights;
+      float corrections[2] = {1.f, 1.f};
+      if constexpr (kHalf == 0) {
         const int key = next_key;
         next_key = key_in(shared_.used, slot + 2 * kMlaForwardKeys + anew(threadIdx.x) % 32);
         if (slot + kMlaForwardKeys < used.count) load_keys(shared_.kv[stage ^ 1], key);
+      } else if (has_heads) {
+        pair().weights.put(weights = weigh(shared_.kv[stage], used.count - slot, corrections));
       }
-      if (has_heads) add_values(shared_.kv[stage], used.count - slot);
+      share(corrections);
+      if constexpr (kHalf == 0) weights = pair().weights.take();
+      if (has_heads) add_values(shared_.kv[stage], weights, corrections);
     }
-    sync_roles<kMlaThreads, kHalf == 0>();
-    if (has_heads) write(Item(params_, anew(blockIdx.x), pair_index()));
+    sync_roles();
+    write(Item(params_, anew(blockIdx.x), pair_index()));
   }
 
  private:
@@ -99,8 +108,6 @@ class HalfAttender {
   using KeyTile = typename Traits::KeyTile;
 
   static __device__ int pair_index() { return thread_index_anew() / 32 % kPairs; }
-  static __device__ int begun_barrier() { return 1 + pair_index(); }
-  static __device__ int weighed_barrier() { return 1 + kPairs + pair_index(); }
   __device__ PairPlan& pair() const { return shared_.pairs[pair_index()]; }
   __device__ float positive_scale() const { return params_.scale > 0.f ? params_.scale : 1.f; }
 
@@ -115,11 +122,9 @@ class HalfAttender {
     Scores scores = {};
     add_product<Element, Traits::kHalfKey>(scores, queries_, tile.rows());
     pair().begun_scores.put(scores);
-    signal_partner(begun_barrier());
   }
 
   __device__ Weights weigh(const KeyTile& tile, int keys_left, float (&corrections)[2]) {
-    await_partner(begun_barrier());
     Scores scores = pair().begun_scores.take();
     add_product<Element, Traits::kHalfKey>(scores, queries_, tile.rows(0, Traits::kHalfKey));
     if (params_.scale <= 0.f) shape_scores<ScoreForm::kScaled>(scores, {params_.scale, 1.f});
@@ -128,23 +133,16 @@ class HalfAttender {
     return to_fragment<Element>(scores);
   }
 
-  __device__ void add_values(const KeyTile& tile, int keys_left) {
-    Weights weights;
-    float corrections[2] = {1.f, 1.f};
-    if constexpr (kHalf == 1) pair().weights.put(weights = weigh(tile, keys_left, corrections));
-    share(corrections);
-    if constexpr (kHalf == 0) weights = pair().weights.take();
+  __device__ void add_values(const KeyTile& tile, const Weights& weights, const float (&corrections)[2]) {
     if (__any_sync(kAllLanes, corrections[0] != 1.f || corrections[1] != 1.f)) out_.scale_rows(corrections);
     add_product<Element, kMlaForwardKeys>(out_, weights, tile.columns(kHalf * Traits::kHalfValue));
   }
 
   /// Gives the first warp the second's factors, and with them whatever else the second has written.
   __device__ void share(float (&factors)[2]) const {
-    if constexpr (kHalf == 1) {
-      pair().factors[lane_index()] = {factors[0], factors[1]};
-      signal_partner(weighed_barrier());
-    } else {
-      await_partner(weighed_barrier());
+    if constexpr (kHalf == 1) pair().factors[lane_index()] = {factors[0], factors[1]};
+    sync_roles();
+    if constexpr (kHalf == 0) {
       const float2 taken = pair().factors[lane_index()];
       factors[0] = taken.x, factors[1] = taken.y;
     }
@@ -190,7 +188,7 @@ __global__ __launch_bounds__(kMlaThreads, 1) void mla_forward(const __grid_const
   using namespace mla_forward_roles;
   static_assert(sizeof(SharedPlan<Traits>) <=
                 smaller(mla_forward_shared_bytes(Traits::kKeyDim), kMaxSharedBytes));
-  auto& shared = shared_plan<SharedPlan<Traits>>();
+  auto& shared = shared_plan<SharedPlan<Traits>>();  // No register is left to hold its address.
   if (warp_index() < kPairs) {
     HalfAttender<Traits, 0>(params, shared).run();
   } else {

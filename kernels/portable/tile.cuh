@@ -12,6 +12,18 @@
 
 namespace foveal::portable {
 
+/// `shared_plan`, at an address that stays in a register. Since sm_90 the assembler would otherwise derive it
+/// from a slow special register, again and again.
+template <class Plan>
+__device__ Plan& held_shared_plan() {
+  Plan& plan = shared_plan<Plan>();
+#if __CUDA_ARCH__ >= 900
+  return *static_cast<Plan*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(&plan), 0)));
+#else
+  return plan;
+#endif
+}
+
 /// Where the 16-byte chunks of a tile lie.
 template <int kRows, int kColumns>
 struct Layout {

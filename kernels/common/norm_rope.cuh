@@ -57,6 +57,18 @@ struct LaneTeam {
   u32 members() const { return kAllLanes >> (32 - lanes) << (lane_index() - lane); }
   void sync() const { __syncwarp(members()); }
 
+  /// Asks at once for the start of a row, which is all of most. A pass over it has only one read in flight
+  /// for each lane.
+  template <class Stored>
+  void prefetch(const Stored* row, int width) const {
+    constexpr int kSector = 32 / sizeof(Stored);
+#pragma unroll
+    for (int round = 0; round < 2; ++round) {
+      const int column = (round * lanes + lane) * kSector;
+      if (column < width) asm volatile("prefetch.global.L1 [%0];" ::"l"(row + column));
+    }
+  }
+
   float sum(float value) const {
     for (int distance = 1; distance < lanes; distance *= 2)
       value += __shfl_xor_sync(members(), value, distance);
@@ -90,6 +102,8 @@ __global__ __launch_bounds__(kNormRopeThreads) void norm_rope(const __grid_const
       Access::store(row + column, values);
     };
 
+    team.prefetch(row_of(params.x), params.width);
+    if constexpr (kBackward) team.prefetch(row_of(params.dy), params.width);
     NormRopeRow<kPack, LaneTeam> row(params, team, token);
     if (params.is_padding(token)) {
       for (int column = team.lane * kPack; column < params.width; column += team.lanes * kPack)

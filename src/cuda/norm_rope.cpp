@@ -1,5 +1,8 @@
 #include "cuda/norm_rope.hpp"
 
+#include <algorithm>
+#include <bit>
+
 #include "cuda/kernel_names.hpp"
 
 namespace foveal::cuda {
@@ -21,8 +24,8 @@ runtime::KernelSpec loss_weights_kernel() {
 
 void norm_rope(const Context& context, Device device, NormRopeParams params, DType dtype) {
   const int pack = params.has_wide_packs() ? kWidePack : 1;
-  // Eight lanes move whole cache lines, and waste little of a warp on a short row.
-  params.lanes = params.width / pack <= 32 ? 8 : 32;
+  // Four packs for each lane repay its work on the row. Eight lanes move whole cache lines.
+  params.lanes = static_cast<int>(std::bit_floor(std::clamp(params.width / pack / 4U, 8U, 32U)));
   runtime::launch(context, device, row_kernel(dtype, pack, params.dy.data != nullptr),
                   {ceil_div<i64>(params.parts() * params.lanes, kNormRopeThreads), kNormRopeThreads},
                   &params);

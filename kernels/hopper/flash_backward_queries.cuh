@@ -48,8 +48,10 @@ class QueryGradMaker {
 #pragma unroll 1
     for (int piece = 0; piece < Traits::kPieces; ++piece) {
       Piece dq;
-      sums_of_visit<Traits>(work, visit)[piece].load(dq, is_fresh);
+      SumPiece& sum = sums_of_visit<Traits>(work, visit)[piece];
+      sum.load(dq, is_fresh);
       multiply(dq, piece, Sum::kAdd);
+      if (!is_fresh) sum.discard();
       if (is_last_visit && piece == Traits::kPieces - 1) shared_.k_ring.release(item);
       write(dq, work, place, piece * kPanelColumns);
     }

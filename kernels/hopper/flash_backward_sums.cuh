@@ -35,6 +35,13 @@ struct alignas(128) SumPiece {
       piece[4 * i] = quad.x, piece[4 * i + 1] = quad.y, piece[4 * i + 2] = quad.z, piece[4 * i + 3] = quad.w;
     }
   }
+
+  /// Spares L2 the writing of a dead sum to device memory. Each lane drops a line that its warp has loaded.
+  __device__ void discard() {
+    const u32 thread = thread_index_anew() % kWarpgroupThreads;
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(&quads[thread % kQuads][thread / kQuads * kQuads])
+                 : "memory");
+  }
 };
 
 /// Through `kSlots` pieces of shared memory and the copy engine, which is the faster way.

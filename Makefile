@@ -88,7 +88,7 @@ sanitize-gpu: memcheck synccheck racecheck
 memcheck synccheck racecheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 memcheck synccheck: export FOVEAL_NVRTC_FLAGS = -lineinfo
 racecheck: export FOVEAL_NVRTC_FLAGS = -lineinfo -DFOVEAL_RACECHECK
-racecheck: ARGS = -k 'not mla_sparse_128 and not test_layer'
+racecheck: ARGS = -k 'not test_layer'
 memcheck synccheck racecheck: library
 	$(parallel_pytest) tests/python/test_kernel_families.py
 	compute-sanitizer --tool $@ --kernel-name kns=foveal --error-exitcode 1 \

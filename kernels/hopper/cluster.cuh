@@ -11,14 +11,12 @@ __device__ inline int cluster_rank() {
   return rank;
 }
 
-/// Every thread of a cluster calls this once its block's barriers are initialised. It orders nothing else,
-/// and so does not wait for earlier accesses to global memory.
-__device__ inline void announce_to_cluster() {
+/// Every thread of a cluster calls this once its block's barriers are initialised, and may then use those of
+/// the other blocks. It orders nothing else, and so does not wait for earlier accesses to global memory.
+__device__ inline void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
-
-/// Waits until the barriers of the other blocks may be used.
-__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 /// Another block of the cluster. Its objects are named by the addresses of this block's own.
 class Peer {

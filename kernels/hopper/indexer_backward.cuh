@@ -84,7 +84,7 @@ __global__ __launch_bounds__(kWarpgroupThreads,
     shared.q_filled.init(1);
     fence_shared_for_async();
     shared.q_filled.arrive_expecting(shared.q.kBytes);
-    load_tile(shared.q, shared.q_filled, params.q_map, 0, query, 0);
+    load_tile<Reads::kOne>(shared.q, shared.q_filled, params.q_map, 0, query, 0);
   }
   __syncthreads();
   indexer::differentiate<Element, kDepth, kDeterministic>(params, shared, query);

@@ -57,7 +57,7 @@ __device__ void load_queries(const SumHeadsParams& params, SharedPlan<Traits>& s
   shared.q_filled.arrive_expecting(sizeof(shared.q));
   for (int group = 0; group < Traits::kGroups; ++group) {
     const int query = item.first_query + group * Traits::kQueries;
-    load_tile(shared.q[group], shared.q_filled, params.q_map, 0, query, params.first_head);
+    load_tile<Reads::kMany>(shared.q[group], shared.q_filled, params.q_map, 0, query, params.first_head);
   }
 }
 
@@ -66,8 +66,8 @@ __device__ void load_keys(const SumHeadsParams& params, SharedPlan<Traits>& shar
                           const Item<Traits>& item) {
   for (u32 use = 0; use < item.tiles * Traits::kPanels; ++use) {
     auto& panel = shared.k[shared.k_ring.stage(use)];
-    load_tile(panel, shared.k_ring.acquire(use, panel.kBytes), params.k_map, 0, 0,
-              item.column(use / Traits::kPanels), use % Traits::kPanels * kPanelColumns);
+    load_tile<Reads::kMany>(panel, shared.k_ring.acquire(use, panel.kBytes), params.k_map, 0, 0,
+                            item.column(use / Traits::kPanels), use % Traits::kPanels * kPanelColumns);
   }
 }
 

@@ -275,12 +275,12 @@ __global__ __launch_bounds__(kMlaThreads,
     }
     fence_shared_for_async();
     shared.dout_filled.arrive_expecting(shared.dout.kBytes);
-    load_tile(shared.dout, shared.dout_filled, params.dout, 0, query, first_head);
+    load_tile<Reads::kOne>(shared.dout, shared.dout_filled, params.dout, 0, query, first_head);
     shared.q_filled.arrive_expecting(shared.q.kBytes);
-    load_tile(shared.q, shared.q_filled, params.forward.q, 0, query, first_head);
+    load_tile<Reads::kOne>(shared.q, shared.q_filled, params.forward.q, 0, query, first_head);
   }
   __syncthreads();
-  if constexpr (kPaired) announce_to_cluster();
+  if constexpr (kPaired) sync_cluster();
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
@@ -291,7 +291,9 @@ __global__ __launch_bounds__(kMlaThreads,
     QueryWarpgroup<Traits, kPass, 1>(params, shared, query, first_head, used).run(first_keys);
   } else {
     set_registers<3 * kLaunchRegisters - query_registers<Traits>(0) - query_registers<Traits>(1)>();
-    if constexpr (kPaired) await_cluster();
+    // Launches of one pass share only the table. Waiting here lines their blocks up.
+    await_previous_launch();
+    admit_next_launch();
     serve_table<Traits, kPass, kPaired>(shared, params.dkv, ceil_div(used.count, kMlaKeys));
   }
 }

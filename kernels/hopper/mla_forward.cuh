@@ -212,7 +212,8 @@ class Loader {
             reinterpret_cast<Tile<kMlaHeads, (kLast - kFirst) * kPanelColumns>&>(panel_of(stage, kFirst));
         if (elect_one()) {
           filled.expect(panels.kBytes);
-          load_tile(panels, filled, params_.q, 0, item.query, item.first_head, kFirst * kPanelColumns);
+          load_tile<Reads::kOne>(panels, filled, params_.q, 0, item.query, item.first_head,
+                                 kFirst * kPanelColumns);
         }
         __syncwarp();
       }

@@ -88,8 +88,8 @@ class WarpKeys {
         filled.expect((kEnd - kBegin) * Box::kBytes);
 #pragma unroll
         for (int panel = kBegin; panel < kEnd; ++panel) {
-          load_tile(warp_rows(panel_of(tile, panel), warp), filled, params.kv_map, 0, 0, first_key,
-                    panel * kPanelColumns);
+          load_tile<Reads::kMany>(warp_rows(panel_of(tile, panel), warp), filled, params.kv_map, 0, 0,
+                                  first_key, panel * kPanelColumns);
         }
       }
       __syncwarp();

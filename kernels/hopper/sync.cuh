@@ -170,6 +170,12 @@ __device__ inline void fence_shared_for_async() {
 /// Orders ordinary accesses to global memory with those of the copy engine, both ways.
 __device__ inline void fence_global_for_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
+/// Lets the blocks of a next launch that `starts_early` take the multiprocessors as they become free.
+__device__ inline void admit_next_launch() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+/// Waits for the end of the launch before. Without `starts_early`, that has come already.
+__device__ inline void await_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 /// Moves registers between the warpgroups of a block. Every thread of the warpgroup calls it.
 template <int kRegisters>
 __device__ void shrink_registers() {

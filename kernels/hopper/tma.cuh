@@ -10,18 +10,32 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+/// What is read only once should be the first to leave L2.
+enum class Reads { kMany, kOne };
+
+template <Reads kReads>
+__device__ u64 cache_policy() {
+  u64 policy;
+  if constexpr (kReads == Reads::kOne) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 /// Fills a tile from a 4-D map with boxes one panel wide and `kRows` high. The coordinates are those of the
 /// map's three outer axes, outermost first. `filled` must expect the tile's bytes.
-template <int kRows, int kColumns>
+template <Reads kReads, int kRows, int kColumns>
 __device__ void load_tile(Tile<kRows, kColumns>& tile, Barrier& filled, const TensorMap& map, int first,
                           int second, int third, int column = 0) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(tile.panel_address(panel)),
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(tile.panel_address(panel)),
         "l"(&map), "r"(filled.address()), "r"(column + panel * kPanelColumns), "r"(third), "r"(second),
-        "r"(first)
+        "r"(first), "l"(cache_policy<kReads>())
         : "memory");
   }
 }

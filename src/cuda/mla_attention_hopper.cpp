@@ -112,14 +112,13 @@ class Backward {
 
   /// Blocks that start together sweep ascending keys in step, so that the live part of a table too large for
   /// L2 stays there. They drift apart with time, and a new launch lines them up again.
-  int queries_per_launch(MlaPass pass, bool paired, const hopper::MlaParams& inputs) const {
+  int queries_per_launch(MlaPass pass, const hopper::MlaParams& inputs) const {
     const bool fits = problem_.dkv.numel() * size_of(DType::kFloat32) <= properties_.l2_bytes;
     if (fits || pass == MlaPass::kBound) return inputs.queries;
-    // Blocks stay together for about this many keys. Pairs leave L2 some slack, and so drift less.
-    const std::int64_t keys_in_step = paired ? 4096 : 2048;
+    constexpr std::int64_t kKeysInStep = 2048;  // for which blocks stay together
     constexpr std::int64_t kWavesOfRanges = 8;
     const auto& indices = problem_.forward.keys.indices;
-    const std::int64_t waves = indices ? ceil_div(keys_in_step, indices->size(1)) : kWavesOfRanges;
+    const std::int64_t waves = indices ? ceil_div(kKeysInStep, indices->size(1)) : kWavesOfRanges;
     return static_cast<int>(
         std::max<std::int64_t>(waves * properties_.multiprocessors / inputs.head_groups, 1));
   }
@@ -129,14 +128,15 @@ class Backward {
     const hopper::MlaParams& inputs = params.forward;
     const bool paired = pass != MlaPass::kBound && inputs.head_groups % 2 == 0;
     const KernelSpec kernel = backward_kernel(RowFormat::of(problem_.forward), pass, paired);
-    const int step = queries_per_launch(pass, paired, inputs);
+    const int step = queries_per_launch(pass, inputs);
     for (; params.first_query < inputs.queries; params.first_query += step) {
       const std::int64_t queries = std::min(step, inputs.queries - params.first_query);
       runtime::launch(context_, device_, kernel,
                       {.blocks = queries * inputs.head_groups,
                        .threads = hopper::kMlaThreads,
                        .shared_bytes = hopper::kMaxSharedBytes,
-                       .cluster_blocks = paired ? 2 : 1},
+                       .cluster_blocks = paired ? 2 : 1,
+                       .starts_early = params.first_query > 0},
                       &params);
     }
   }

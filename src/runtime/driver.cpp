@@ -169,18 +169,26 @@ void launch_function(const Context& context, Device device, CUfunction function,
     throw RuntimeError("cannot launch " + std::string(name) + " with " + std::to_string(shape.blocks) +
                        " blocks");
   }
-  CUlaunchAttribute cluster{};
+  std::array<CUlaunchAttribute, 2> attributes{};
   CUlaunchConfig config{};
   config.gridDimX = static_cast<unsigned>(shape.blocks);
   config.blockDimX = shape.threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = shape.shared_bytes;
   config.hStream = static_cast<CUstream>(context.stream);
+  config.attrs = attributes.data();
+  const auto add_attribute = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
+    CUlaunchAttribute& attribute = attributes.at(config.numAttrs++);
+    attribute.id = id;
+    return attribute.value;
+  };
   if (shape.cluster_blocks > 1) {
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
-    config.attrs = &cluster;
-    config.numAttrs = 1;
+    add_attribute(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {
+        static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
+  if (shape.starts_early) {
+    add_attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+        .programmaticStreamSerializationAllowed = 1;
   }
 
   void* argument = const_cast<void*>(params);

@@ -20,8 +20,8 @@ struct KernelReport {
   std::string log;                ///< everything that the compiler and the assembler printed
 };
 
-/// Compiles the norms, rotations, compressors and tables of a layer of any size. Its matrix products need no
-/// compiling.
+/// Compiles the norms, rotations, compressors, merges and tables of a layer of any size. Its matrix products
+/// need no compiling.
 std::vector<KernelReport> precompile_norm_rope(DType dtype, const std::string& arch = "sm_90a");
 
 /// Compiles, in parallel, every kernel that flash attention can launch for such inputs, whatever their

@@ -1,10 +1,11 @@
 #include "foveal/precompile.hpp"
 
 #include <cstdlib>
-#include "cuda/compressor.hpp"
 
+#include "cuda/compressor.hpp"
 #include "cuda/flash_attention.hpp"
 #include "cuda/indexer.hpp"
+#include "cuda/merge_attention.hpp"
 #include "cuda/mla_attention.hpp"
 #include "cuda/norm_rope.hpp"
 #include "foveal/error.hpp"
@@ -59,6 +60,7 @@ std::vector<KernelReport> precompile_norm_rope(DType dtype, const std::string& a
   check_gpu_dtype(dtype);
   std::vector<runtime::KernelSpec> kernels = cuda::norm_rope_kernels(dtype);
   for (const runtime::KernelSpec& kernel : cuda::compressor_kernels(dtype)) kernels.push_back(kernel);
+  kernels.push_back(cuda::merge_attention_kernel(dtype));
   return precompile(kernels, arch);
 }
 

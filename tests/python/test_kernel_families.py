@@ -10,6 +10,7 @@ import torch
 
 import csa_cases
 from flash_cases import dense, packed
+from foveal.layers._striped_attention import merge_attention
 from harness import BF16
 from latent_cases import loss, mla, topk
 from layer_cases import KINDS, assert_near, full_step, make_layer, padded_batch
@@ -50,6 +51,15 @@ def test_selection(keys, count):
     torch.manual_seed(0)
     case = topk("cpu", 9, keys, count, dtype=BF16)
     assert torch.equal(case.map(torch.Tensor.cuda).forward().cpu(), case.forward())
+
+
+def test_merge():
+    torch.manual_seed(0)
+    tensors = torch.randn(5, 3, 136), torch.randn(5, 3), torch.randn(5, 3, 136).to(BF16), torch.randn(5, 3)
+    moved = [tensor.cuda() for tensor in tensors]
+    merge_attention(*tensors)
+    merge_attention(*moved)
+    torch.testing.assert_close(moved, list(tensors), check_device=False)
 
 
 @pytest.mark.parametrize("kind", ["mixed", "warmup", "csa"])

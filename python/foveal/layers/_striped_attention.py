@@ -12,9 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._operator import autocast
+from foveal._operator import Launch, autocast, operator
 from foveal.layers import _core
 from foveal.layers._ranks import stripe_length
+
+
+@operator("merge_attention(Tensor(a!) total, Tensor(b!) total_lse, Tensor part, Tensor part_lse) -> ()")
+def merge_attention(launch: Launch, *arguments: Any) -> None:
+    launch(*arguments)
 
 
 def striped_attention(
@@ -66,16 +71,12 @@ class _StripedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         tensors, ctx.rank, ctx.options = arguments[:-2], *arguments[-2:]
-        heads: Any = None
+        q, v_up = tensors[0], tensors[3]
+        heads = q.new_zeros(*q.shape[:2], v_up.shape[1], dtype=torch.float32)
+        lse = heads.new_full(q.shape[:2], -math.inf)
         for call in _calls(tensors, ctx.rank, ctx.options):
-            part, part_lse = _core._expanded(*call)
-            if heads is None:
-                heads, lse = part.to(torch.float32, copy=True), part_lse
-            else:
-                lse = torch.logaddexp(lse, part_lse)
-                share = (part_lse - lse).exp().masked_fill(part_lse == -math.inf, 0)
-                heads.lerp_(part.float(), share[..., None])
-        heads = heads.to(part.dtype, copy=True)  # Dynamo drops the gradient of a result written in place.
+            merge_attention(heads, lse, *_core._expanded(*call))
+        heads = heads.to(q.dtype, copy=True)  # Dynamo drops the gradient of a result written in place.
         ctx.save_for_backward(heads, lse, *tensors)
         ctx.mark_non_differentiable(lse)
         return heads, lse

@@ -102,8 +102,10 @@ __global__ __launch_bounds__(kNormRopeThreads) void norm_rope(const __grid_const
       Access::store(row + column, values);
     };
 
-    team.prefetch(row_of(params.x), params.width);
-    if constexpr (kBackward) team.prefetch(row_of(params.dy), params.width);
+    if constexpr (kPack == kWidePack) {
+      team.prefetch(row_of(params.x), params.width);
+      if constexpr (kBackward) team.prefetch(row_of(params.dy), params.width);
+    }
     NormRopeRow<kPack, LaneTeam> row(params, team, token);
     if (params.is_padding(token)) {
       for (int column = team.lane * kPack; column < params.width; column += team.lanes * kPack)

@@ -126,6 +126,12 @@ def test_a_table_larger_than_l2_is_added_to_in_waves(gpu, heads, slots, determin
     case.options |= selection
     torch.testing.assert_close(case.run(), expected, rtol=2**-6, atol=1e-3)
 
+    graph = torch.cuda.CUDAGraph()  # The waves overlap, which a graph must record.
+    with torch.cuda.graph(graph):
+        results = case.run()
+    graph.replay()
+    torch.testing.assert_close(results, expected, rtol=2**-6, atol=1e-3)
+
 
 @both_orders
 def test_so_many_slots_that_the_queries_go_in_chunks(gpu, deterministic):

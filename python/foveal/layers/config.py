@@ -1,6 +1,6 @@
 """The sizes and options of `AbsorbedMLA`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,7 +47,7 @@ class CheckedFields:
             check_amount(name, value)
         elif name in _CHOICES:
             check_choice(name, value, _CHOICES[name])
-        elif name in _DICTIONARIES and not isinstance(value, Mapping):
+        elif name in _DICTIONARIES and (isinstance(value, str) or not isinstance(value, Iterable)):
             raise TypeError(f"{name} must be a dictionary, got {value!r}")
         super().__setattr__(name, value)
 

@@ -13,14 +13,9 @@ __device__ inline void prefetch_descriptor(const TensorMap& map) {
 /// What is read only once should be the first to leave L2.
 enum class Reads { kMany, kOne };
 
-template <Reads kReads>
-__device__ u64 cache_policy() {
+__device__ inline u64 evict_first_policy() {
   u64 policy;
-  if constexpr (kReads == Reads::kOne) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
@@ -31,12 +26,22 @@ __device__ void load_tile(Tile<kRows, kColumns>& tile, Barrier& filled, const Te
                           int second, int third, int column = 0) {
 #pragma unroll
   for (int panel = 0; panel < tile.kPanels; ++panel) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(tile.panel_address(panel)),
-        "l"(&map), "r"(filled.address()), "r"(column + panel * kPanelColumns), "r"(third), "r"(second),
-        "r"(first), "l"(cache_policy<kReads>())
-        : "memory");
+    const u32 to = tile.panel_address(panel);
+    const int from_column = column + panel * kPanelColumns;
+    if constexpr (kReads == Reads::kOne) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+          " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
+          "l"(&map), "r"(filled.address()), "r"(from_column), "r"(third), "r"(second), "r"(first),
+          "l"(evict_first_policy())
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
+          "l"(&map), "r"(filled.address()), "r"(from_column), "r"(third), "r"(second), "r"(first)
+          : "memory");
+    }
   }
 }
 

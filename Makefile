@@ -1,15 +1,16 @@
 # Every target sets up what it needs, in .venv/ and build/.
 #
-#   make demo              train a small language model; ARGS go to `foveal train`
-#   make test              the C++ and the Python tests, on every back end that is present; ARGS go to pytest
-#   make lint              clang-format, clang-tidy, ruff and mypy
-#   make format            rewrite the sources as the formatters want them
-#   make kernels           compile GPU kernels of each family for each architecture, and fail on spills or serialised wgmma
-#   make packages          install the C++ package and the wheel under build/, and run a program on each
-#   make sanitize          the C++ tests under AddressSanitizer and UBSan
-#   make sanitize-threads  the C++ tests under ThreadSanitizer
-#   make sanitize-gpu      every GPU kernel under compute-sanitizer; or `make memcheck`, `synccheck` or `racecheck`
-#   make install-matrix    train from the wheel, the sdist and a git URL, on several Pythons and PyTorches
+#   make demo                 train a small language model; ARGS go to `foveal train`
+#   make test                 the C++ and the Python tests, on every back end that is present; ARGS go to pytest
+#   make lint                 clang-format, clang-tidy, ruff and mypy
+#   make format               rewrite the sources as the formatters want them
+#   make kernels              compile GPU kernels of each family for each architecture, and fail on spills or serialised wgmma
+#   make packages             install the C++ package and the wheel under build/, and run a program on each
+#   make sanitize             the C++ tests under AddressSanitizer and UBSan
+#   make sanitize-threads     the C++ tests under ThreadSanitizer
+#   make sanitize-gpu         every GPU kernel under compute-sanitizer; or `make memcheck`, `synccheck` or `racecheck`
+#   make install-matrix       train from the wheel, the sdist and a git URL, on several Pythons and PyTorches
+#   make transformers-matrix  the tests that use transformers, on each release that foveal.hf supports
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build
@@ -31,7 +32,7 @@ configure = $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DPython_EXEC
 parallel_pytest = $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4
 
 .PHONY: demo test lint format kernels packages sanitize sanitize-threads sanitize-gpu install-matrix
-.PHONY: memcheck synccheck racecheck library googletest compiler clean
+.PHONY: transformers-matrix memcheck synccheck racecheck library googletest compiler clean
 .NOTPARALLEL:
 
 demo: library
@@ -96,6 +97,9 @@ memcheck synccheck racecheck: library
 
 install-matrix: $(VENV)/installed compiler
 	tests/install_matrix.sh $(ARGS)
+
+transformers-matrix: library
+	tests/transformers_matrix.sh $(ARGS)
 
 library: $(VENV)/installed compiler
 	$(call configure,$(BUILD)) -DFOVEAL_BUILD_PYTHON=ON -DFOVEAL_BUILD_TESTS=OFF

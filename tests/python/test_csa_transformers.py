@@ -7,6 +7,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 import foveal
 from csa_cases import HEAVY, SIZES, SPARSE, WINDOW, make_layer, randomize
 from foveal import CSAConfig
+from foveal.cli.bench.suites.step import token_counts
 from harness import FP32, assert_identical, usual_dtype
 from layer_cases import assert_near, full_step, gradients, normal
 
@@ -51,6 +52,8 @@ def test_outputs_and_gradients_match(device, index, options):
         leaf = hidden.detach().to(dtype).requires_grad_()
         turns = {kind: rotary(leaf, positions[None], kind) for kind in ("main", "compress")}
         mask = leaf.new_zeros(2, 1, 51, 51).masked_fill(hidden_keys, -torch.inf)
+        if (counts := token_counts(leaf)) is not None:
+            mask = {"sliding_attention": mask, "compression": counts}
         theirs.to(dtype).zero_grad()
         out = theirs(leaf, turns, positions.expand(2, -1), mask)[0]
         out.backward(dout.to(dtype))

@@ -194,8 +194,29 @@ def test_a_causal_mask_without_cache_and_positions_is_refused():
     """As in a release that made its masks elsewhere, where packed documents would otherwise go unnoticed."""
     foveal.hf.register()
     describe = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["foveal"]
-    with pytest.raises(ValueError, match="past_key_values and position_ids"):
+    with pytest.raises(ValueError, match="a cache and position_ids"):
         describe(q_length=3, kv_length=3, mask_function=masking_utils.causal_mask_function)
+
+
+def test_positions_are_compared_only_inside_documents():
+    by_position = getattr(masking_utils, "remap_positions_for_packed_sequence", None)
+    if by_position is None:
+        pytest.skip("new in transformers 5.23")
+    foveal.hf.register()
+    describe = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["foveal"]
+    window = by_position(masking_utils.sliding_window_bidirectional_overlay(1), torch.tensor([[0, 1, 0]]))
+    with pytest.raises(ValueError, match="across documents"):
+        describe(q_length=3, kv_length=3, mask_function=window)
+
+
+@pytest.mark.parametrize(
+    ("version", "tested"),
+    [("5.2.0", False), ("5.17.0", True), ("5.27.1", True), ("5.28.0.dev0", False), ("6.17.0", False)],
+)
+def test_an_untested_release_is_warned_of(monkeypatch, recwarn, version, tested):
+    monkeypatch.setattr("transformers.__version__", version)
+    foveal.hf.register()
+    assert any(f"this is {version}" in str(warning.message) for warning in recwarn) != tested
 
 
 def test_transformers_is_needed_only_on_use(monkeypatch):

@@ -122,7 +122,7 @@ def test_the_indexer_learns_as_in_the_layer(device, mode, checkpointing):
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": True})
     attention, inputs = model.model.layers[0].self_attn, []
-    attention.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].detach()))
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *call: inputs.append(call[2].detach()))
     tokens, real = make_batch("right", device)
     outputs = model(tokens, real, labels=tokens)
     grads = gradients(attention, outputs.loss)
@@ -195,7 +195,7 @@ def test_what_cannot_be_exact_is_refused():
         ours(tokens[:, :1], past_key_values=packed)
     registered = copy.deepcopy(eager)
     registered.set_attn_implementation("foveal")
-    with pytest.raises(ValueError, match=r"there is foveal\.hf\.patch"):
+    with pytest.raises((ValueError, AttributeError), match=r"there is foveal\.hf\.patch"):
         registered(tokens)
     with pytest.raises(ValueError, match="o_a_proj has an adapter"):
         foveal.hf.patch(peft.get_peft_model(eager, peft.LoraConfig(target_modules=["o_a_proj"])))

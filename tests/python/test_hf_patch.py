@@ -256,8 +256,13 @@ def test_unsupported_calls_are_refused(name):
     ours, eager, _ = (model.eval() for model in thrice(make_model(name, attention_dropout=0.1)))
     tokens, _ = make_batch("none", "cpu")
     packed = ours(tokens, position_ids=torch.arange(LENGTH)[None] % 7)
+    ready_made = torch.zeros(2, 1, LENGTH, LENGTH)
     for reason, inputs in {
-        "4-D": {"attention_mask": torch.zeros(2, 1, LENGTH, LENGTH)},
+        "4-D": {
+            "attention_mask": dict.fromkeys(ours.config.layer_types, ready_made)
+            if name == "v32"
+            else ready_made
+        },
         "probabilities": {"output_attentions": True},
         "bidirectional": {"is_causal": False},
         "not filled by a patched model": {"past_key_values": eager(tokens).past_key_values},

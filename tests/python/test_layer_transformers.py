@@ -9,6 +9,7 @@ import transformers
 
 import foveal
 from foveal import MLAConfig
+from foveal.cli.bench.suites.step import token_counts
 from harness import FP32, assert_identical, usual_dtype
 from layer_cases import (
     CONFIG,
@@ -78,6 +79,8 @@ def test_outputs_and_gradients_match(device, model):
     leaf = hidden.float().requires_grad_()
     turns = hf_class(MODELS[model][0], "RotaryEmbedding")(theirs.config).to(device)(leaf, positions[None])
     mask = leaf.new_zeros(2, 1, 50, 50).masked_fill(later, -torch.inf)
+    if layer.indexer and (counts := token_counts(leaf)) is not None:
+        mask = counts
     out = theirs(hidden_states=leaf, position_embeddings=turns, attention_mask=mask)[0]
     out.backward(dout.float())
 

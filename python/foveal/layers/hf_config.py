@@ -32,6 +32,7 @@ _MLA_SIZES = (
     "v_head_dim",
 )
 _INDEXER_SIZES = ("index_topk", "index_n_heads", "index_head_dim")
+_SPARSE_LAYER_TYPES = ("indexed_attention", "deepseek_sparse_attention")  # the latter in transformers 5.17
 _LATENT_NORM_EPS = 1e-6  # `rms_norm_eps` is for the model's other norms.
 
 
@@ -50,7 +51,7 @@ def mla_fields(hf_config: Any, layer_idx: int | None) -> dict[str, Any]:
     if (options.get("num_key_value_heads") or math.inf) < fields["num_attention_heads"]:
         refuse_unless(options, {"num_key_value_heads": fields["num_attention_heads"]})
     for kind in options.get("layer_types") or ():
-        check_choice("layer_types", kind, ["deepseek_sparse_attention" if sparse else "full_attention"])
+        check_choice("layer_types", kind, _SPARSE_LAYER_TYPES if sparse else ["full_attention"])
     if sparse:
         fields["indexer_type"] = _indexer_type(options, layer_idx)
     fields["rope_interleave"] = bool(options.get("rope_interleave", True))

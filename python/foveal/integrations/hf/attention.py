@@ -1,5 +1,6 @@
 """The attention function behind `attn_implementation="foveal"`."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from foveal.integrations.hf.mask import Mask, describe_mask, refuse
 
 # `transformers` takes any name that contains "flash" for FlashAttention's own package.
 NAME = "foveal"
+_TESTED = [f"5.{minor}" for minor in range(17, 28)]  # by `make transformers-matrix`
 
 # Models pass their keywords down to every layer. These have no bearing on attention; others are refused.
 _UNRELATED = frozenset(
@@ -46,14 +48,23 @@ _UNSUPPORTED = {
 def register() -> None:
     """Makes `attn_implementation="foveal"` available to `transformers` models."""
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        import transformers
     except ImportError as error:
-        raise ImportError(
-            "foveal.hf needs transformers 5.17: install foveal's `transformers` extra"
-        ) from error
+        raise ImportError("foveal.hf needs transformers: install foveal's `transformers` extra") from error
+    _warn_if_untested(transformers.__version__)
     # Both read tensors on the host, which a compiled model must do between its graphs.
-    AttentionInterface.register(NAME, torch.compiler.disable(attention))
-    AttentionMaskInterface.register(NAME, torch.compiler.disable(describe_mask))
+    transformers.AttentionInterface.register(NAME, torch.compiler.disable(attention))
+    transformers.AttentionMaskInterface.register(NAME, torch.compiler.disable(describe_mask))
+
+
+def _warn_if_untested(version: str) -> None:
+    """A patched layer would not notice that the `forward` which it replaces has come to compute otherwise."""
+    if version.split(".")[:2] not in (release.split(".") for release in _TESTED):
+        warnings.warn(
+            f"foveal.hf is tested with transformers {_TESTED[0]} to {_TESTED[-1]}, and this is {version}: "
+            "compare a batch with eager attention before training",
+            stacklevel=3,
+        )
 
 
 def check_options(module: torch.nn.Module, dropout: float, keywords: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """What a layer's steps need to run over the modules, the tokens and the rotations of a model."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class BorrowedChain(Chain):
 class ModelTokens(Tokens):
     """The real tokens of a call, with the model's own cosines and sines."""
 
-    def __init__(self, call: Call, config: Any, turns: tuple[Tensor, Tensor]) -> None:
+    def __init__(self, call: Call, config: Any, turns: Sequence[Tensor]) -> None:
         queries, rotated = call.queries, config.qk_rope_head_dim
         hidden = call.hidden if call.whole_rows else queries.gather(call.hidden)
         offsets = None if call.whole_rows else queries.offsets

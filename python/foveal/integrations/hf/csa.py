@@ -46,7 +46,10 @@ class HybridAttention(PatchedAttention):
     def attend(self, call: Call) -> tuple[Tensor, Tensor, Tensor | None]:
         from foveal.integrations.hf.csa_cache import History
 
-        tokens = ModelTokens(call, self.config, call.position_embeddings[self.module.rope_layer_type])
+        turns = call.position_embeddings[self.module.rope_layer_type]
+        if turns[0].shape[-1] == self.config.qk_rope_head_dim:  # Since 5.26 each comes twice.
+            turns = [each[..., ::2] for each in turns]
+        tokens = ModelTokens(call, self.config, turns)
         history = History.of(call, tokens, self.config, self.module.layer_idx)
         chain = (_ContinuedChain if call.continues else _Chain)(self, history)
         chain.begin(call, self.loss_coeff)

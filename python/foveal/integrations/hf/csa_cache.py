@@ -81,7 +81,7 @@ class History:
         self._row = torch.repeat_interleave(counts, output_size=len(tokens.ends))  # of each new token
         self._position = (self._before - self._offsets)[self._row, 0] + self._range(len(self._row))
         # A row has so many slots for entries, as if it had no padding.
-        self._slots = (call.cache.get_seq_length(layer_idx) + tokens.batch[1]) // (config.compress_ratio or 1)
+        self._slots = (call.cached + tokens.batch[1]) // (config.compress_ratio or 1)
 
     def commit(self) -> None:
         empty = self._call.hidden.detach()[:, None, :, :0]

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 _MASKING = "transformers.masking_utils"
+# Shows a rule the positions of tokens instead of their places. Inside a document the distances are the same.
+_BY_POSITION = "remap_positions_for_packed_sequence"
+_DESCRIBED = "foveal_mask"  # an attribute of a tensor of counts, through which the layers share one `Mask`
+_COMPUTING = "models that compute with the mask themselves; for DeepSeek's there is foveal.hf.patch"
 
 
 def refuse(what: str) -> NoReturn:
@@ -40,14 +44,14 @@ class Mask:
         return self._results[key]
 
     def _refuse_arithmetic(self, *_: Any) -> NoReturn:
-        refuse("models that compute with the mask themselves; for DeepSeek's there is foveal.hf.patch")
+        refuse(_COMPUTING)
 
     __getitem__ = __add__ = __radd__ = __and__ = __rand__ = __invert__ = _refuse_arithmetic
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f'the mask of attn_implementation="foveal" is not a tensor and has no {name!r}: '
-            "static caches, and models that compute with the mask themselves, are not supported"
+            f"it does not support static caches, nor {_COMPUTING}"
         )
 
 
@@ -60,8 +64,10 @@ def _factors(function: Callable) -> Iterator[tuple[str, dict[str, Any]]]:
     if name == "and_masks":
         for factor in captured["mask_functions"]:
             yield from _factors(factor)
-    else:
-        yield name, captured
+        return
+    yield name, captured
+    if name == _BY_POSITION:
+        yield from _factors(captured["mask_function"])
 
 
 def _cache_and_positions() -> tuple[Any, Tensor | None]:
@@ -72,11 +78,10 @@ def _cache_and_positions() -> tuple[Any, Tensor | None]:
     """
     frames = (frame for frame, _ in walk_stack(inspect.currentframe()))
     arguments = next((frame.f_locals for frame in frames if frame.f_globals.get("__name__") == _MASKING), {})
-    if not {"past_key_values", "position_ids"} <= arguments.keys():
-        refuse(
-            f"a causal mask that {_MASKING} does not make from past_key_values and position_ids, as in 5.17"
-        )
-    return arguments["past_key_values"], arguments["position_ids"]
+    for cache in ("cache", "past_key_values"):  # The latter is its name before 5.24.
+        if {cache, "position_ids"} <= arguments.keys():
+            return arguments[cache], arguments["position_ids"]
+    refuse(f"a causal mask that {_MASKING} does not make from a cache and position_ids")
 
 
 def describe_mask(
@@ -91,7 +96,7 @@ def describe_mask(
 ) -> Mask:
     """The entry for `AttentionMaskInterface`. Its other arguments only say how to store a mask."""
     mask = Mask(q_length, kv_length)
-    reaches, one_sided = [], False
+    reaches, one_sided, by_position = [], False, False
     for name, captured in _factors(mask_function):
         if name == "causal_mask_function":
             mask.causal = True
@@ -103,11 +108,15 @@ def describe_mask(
             reaches.append(captured["sliding_window"])
         elif name == "packed_sequence_mask_function" and mask.documents is None:
             mask.documents = captured["packed_sequence_mask"]
+        elif name == _BY_POSITION:
+            by_position = True
         elif name != "bidirectional_mask_function":
             refuse(f"chunked, blockwise or custom masks, and this model's mask uses {name}")
     mask.reach = min(reaches, default=None)
     if one_sided and not mask.causal:
         refuse("a one-sided sliding window without a causal mask")
+    if by_position and mask.documents is None:
+        refuse("a mask that compares position_ids across documents")
 
     end = kv_offset + kv_length
     if (mask.causal or reaches) and q_offset + q_length != end:
@@ -120,3 +129,23 @@ def describe_mask(
         real = attention_mask[:, kv_offset:end].to(torch.bool)
         mask.real = None if real.all() else real
     return mask
+
+
+def of_patched_layer(given: object, queries: int, keys: int, cache: Any) -> object:
+    """Since 5.26, DeepSeek's models hand their layers more than a `Mask`, or counts in its place."""
+    if isinstance(given, dict):  # DeepSeek-V4's. The counts beside the window's mask add nothing to it.
+        return given.get("sliding_attention", given)
+    if not isinstance(given, Tensor) or given.dtype != torch.int64:
+        return given
+    padded = given.dim() == 2 and given.shape[1] == keys + 1  # the real tokens before each place
+    packed = given.dim() == 1  # made from `cu_seq_lens_q`, which the layer gets too
+    if not (padded or packed):
+        return given
+    if not hasattr(given, _DESCRIBED):
+        mask = Mask(queries, keys, causal=True)
+        mask.cache = cache
+        if padded:
+            real = given.diff() > 0
+            mask.real = None if real.all() else real
+        setattr(given, _DESCRIBED, mask)
+    return getattr(given, _DESCRIBED)

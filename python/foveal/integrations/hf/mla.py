@@ -104,5 +104,11 @@ class _CachedTokens(ModelTokens):
         call = self._call
         if call.cache is None:
             return keys
-        cached = call.cache.update_indexer(call.queries.scatter(keys, self.batch), self._layer_idx)
+        rows = call.queries.scatter(keys, self.batch)
+        if hasattr(call.cache, "update_compressed_states"):  # since 5.26
+            # It puts keys where the counts of real tokens say. These count the padding too.
+            counts = torch.arange(call.cached + self.batch[1] + 1, device=keys.device).expand(len(rows), -1)
+            cached = call.cache.update_compressed_states(rows, self._layer_idx, counts, self.batch[1])
+        else:
+            cached = call.cache.update_indexer(rows, self._layer_idx)
         return call.keys.gather(cached) if call.continues else keys

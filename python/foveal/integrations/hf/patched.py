@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from foveal.integrations.hf.attention import NAME, check_options, checked_mask, register
 from foveal.integrations.hf.indexer_loss import IndexerLosses, warn_of_lost_loss
 from foveal.integrations.hf.layout import Sequences, find_layout
-from foveal.integrations.hf.mask import refuse
+from foveal.integrations.hf.mask import of_patched_layer, refuse
 
 
 @dataclass
@@ -22,10 +22,14 @@ class Call:
     keys: Sequences  # among the cached tokens and these
     whole_rows: bool  # Each row is one sequence, without padding.
     cache: Any
-    continues: bool  # The cache has earlier tokens.
+    cached: int  # the earlier tokens of each row, with the padding
     selection: Tensor | None  # an earlier layer's
     deterministic: bool
     loss_weights: Tensor | None  # of each real token's indexer loss. None: no loss is wanted
+
+    @property
+    def continues(self) -> bool:
+        return self.cached > 0
 
 
 class PatchedAttention:
@@ -80,6 +84,7 @@ class PatchedAttention:
         position_ids: Tensor | None = None,
         prev_topk_indices: Tensor | None = None,
         *,
+        cache: Any = None,  # `past_key_values` since 5.24
         is_causal: bool | None = None,
         deterministic: bool | None = None,
         cu_seq_lens_q: Tensor | None = None,
@@ -87,7 +92,8 @@ class PatchedAttention:
         foveal_losses: IndexerLosses | None = None,
         **others: Any,
     ) -> tuple:
-        module, cache, device = self.module, past_key_values, hidden_states.device
+        module, device = self.module, hidden_states.device
+        cache = past_key_values if cache is None else cache
         check_options(module, module.attention_dropout if module.training else 0.0, others)
         if (chosen := module.config._attn_implementation) != NAME:  # Its masks may have dropped the padding.
             raise ValueError(
@@ -95,12 +101,13 @@ class PatchedAttention:
                 "patch it again, or load it anew to run it unpatched"
             )
         rows, length = hidden_states.shape[:2]
-        if cache is not None and cache.is_compileable:
-            refuse("static caches")
+        if cache is not None and getattr(cache, "is_compileable", True):
+            refuse("static caches, or paged ones")
         cached = 0 if cache is None else cache.get_seq_length(module.layer_idx)
         near = cached if self.window is None else min(cached, self.window - 1)
-        mask = checked_mask(attention_mask, module, length, near + length, is_causal, self.window)
-        if not mask.causal:
+        attention_mask = of_patched_layer(attention_mask, length, near + length, cache)
+        mask = checked_mask(attention_mask, module, length, near + length, None, self.window)
+        if not mask.causal or is_causal is False:
             refuse("bidirectional attention in a patched model")
         layout = mask.once(find_layout, rows, device, position_ids, cu_seq_lens_q, cu_seq_lens_k)
         queries, keys = layout or (Sequences.of_rows((rows, n), None, device) for n in (length, mask.keys))
@@ -120,7 +127,7 @@ class PatchedAttention:
                 keys,
                 whole_rows=layout is None,
                 cache=cache,
-                continues=cached > 0,
+                cached=cached,
                 selection=prev_topk_indices,
                 deterministic=bool(deterministic),
                 loss_weights=weights,

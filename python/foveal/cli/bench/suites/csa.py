@@ -7,7 +7,7 @@ from torch.nn.functional import pad, rms_norm
 
 import foveal
 from foveal.cli.bench.case import Passes, Tensors
-from foveal.cli.bench.suites.step import LayerStep, rotate, step_passes, turns_of
+from foveal.cli.bench.suites.step import LayerStep, rotate, step_passes, token_counts, turns_of
 from foveal.layers.csa_config import HEAVY, SPARSE, WINDOW
 
 TITLE = "DeepSeek-V4's attention layer"
@@ -46,9 +46,11 @@ class Hybrid(LayerStep):
 
         positions = torch.arange(self.tokens, device=hidden.device)
         turns = {layer.rope_layer_type: rotary(hidden, positions[None], layer.rope_layer_type)}
-        mask = hidden.new_zeros(1, 1, self.tokens, self.tokens).masked_fill(
+        near = hidden.new_zeros(1, 1, self.tokens, self.tokens).masked_fill(
             ~self._near(positions), -torch.inf
         )
+        counts = token_counts(hidden)
+        mask = near if counts is None else {"sliding_attention": near, "compression": counts}
         selection: Tensors = {}
         if self.selects:
             indexer = layer.get_submodule("compressor.indexer")

@@ -8,7 +8,7 @@ from torch.nn.functional import rms_norm
 
 import foveal
 from foveal.cli.bench.case import Passes, Tensors
-from foveal.cli.bench.suites.step import LayerStep, rotate, step_passes, turns_of
+from foveal.cli.bench.suites.step import LayerStep, rotate, step_passes, token_counts, turns_of
 
 TITLE = "The attention layer"
 SPARSE = foveal.MLAConfig(index_topk=2048, indexer_loss_coeff=0.01)
@@ -43,9 +43,11 @@ class Layer(LayerStep):
 
         positions = torch.arange(self.tokens, device=inputs["hidden"].device)
         turns = rotary(config).to(positions.device)(inputs["hidden"], positions[None])
-        mask = (positions <= positions[:, None])[None, None] if self.selects else None
+        mask = None
         selection: Tensors = {}
         if self.selects:
+            counts = token_counts(inputs["hidden"])
+            mask = (positions <= positions[:, None])[None, None] if counts is None else counts
             layer.indexer.register_forward_hook(lambda _, __, indices: selection.update(indices=indices))
         return step_passes(layer, lambda hidden: {"out": layer(hidden, turns, mask)[0], **selection}, inputs)
 

@@ -94,6 +94,15 @@ class LayerStep(Case):
         """The output for the last tokens, `tail`, in float32."""
 
 
+def token_counts(hidden: torch.Tensor) -> torch.Tensor | None:
+    """What indexers and compressors take for a mask since `transformers` 5.26; None before that."""
+    from transformers import masking_utils
+
+    if not hasattr(masking_utils, "create_compression_mask"):
+        return None
+    return torch.arange(hidden.shape[1] + 1, device=hidden.device).repeat(len(hidden), 1)
+
+
 def turns_of(positions: torch.Tensor, config: Any) -> torch.Tensor:
     """Complex, with a last axis for the pairs of channels."""
     rotated = config.qk_rope_head_dim

@@ -81,7 +81,13 @@ __device__ inline float fast_tanh(float x) {
   return x;
 }
 
-/// One atomic addition to global memory. It needs sm_90 or later.
+/// An atomic addition to global memory. Where the compiler cannot tell which memory an address is in,
+/// atomicAdd() waits for each addition to say so.
+__device__ inline void add_float(float* to, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
+}
+
+/// The same for four at once. It needs sm_90 or later.
 __device__ inline void add_four_floats(float* to, float4 values) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values.x), "f"(values.y),
                "f"(values.z), "f"(values.w));

@@ -25,7 +25,7 @@ struct alignas(16) SumPiece {
     for (int i = 0; i < Piece::kSize; i += kWidth) {
       float* to = values[i / kWidth][lane_index()];
       if constexpr (kWidth == 1) {
-        atomicAdd(to, share[i]);
+        add_float(to, share[i]);
       } else {
         add_four_floats(to, {share[i], share[i + 1], share[i + 2], share[i + 3]});
       }

@@ -40,22 +40,30 @@ def loss_of(out, target):
     return (out.float() * target).sum()
 
 
+def make_stage(model, index, count, group, dw_builder=None):
+    stage = pipelining.PipelineStage(
+        model, index, count, torch.device("cpu"), group=group, dw_builder=dw_builder
+    )
+    # PyTorch 2.11 first greets each neighbouring stage, even on the same rank, where Gloo cannot send.
+    stage._get_init_p2p_neighbors_ops = list
+    return stage
+
+
 def pipeline(device, schedule, delay, wrap=None, dw_builder=None, calls=1):
     """Two ranks hold a model. With four, there are two replicas of it, and `wrap` joins their stages."""
     replicas = distributed.get_world_size() // 2
     mesh = distributed.init_device_mesh("cpu", (replicas, 2), mesh_dim_names=("data", "stages"))
     replica, rank = mesh.get_coordinate()
-    mine = [rank] if schedule == "1F1B" else [rank, rank + 2]
+    mine = {"1F1B": [rank], "ZBVZeroBubble": [rank, 3 - rank]}.get(schedule, [rank, rank + 2])
     reference = [Stage(device, False, index, calls) for index in range(2 * len(mine))]
     models = {index: Stage(device, delay, index, calls) for index in mine}
     stages = [
-        pipelining.PipelineStage(
+        make_stage(
             wrap(model, mesh["data"]) if wrap else model,
             index,
             len(reference),
-            torch.device("cpu"),
-            group=mesh.get_group("stages"),
-            dw_builder=dw_builder and partial(dw_builder, model),
+            mesh.get_group("stages"),
+            dw_builder and partial(dw_builder, model),
         )
         for index, model in models.items()
     ]
@@ -83,19 +91,15 @@ def pipeline(device, schedule, delay, wrap=None, dw_builder=None, calls=1):
 
 
 def a_split_backward_refuses_ddp(device):
-    hidden = normal(1, LENGTH, device="cpu", dtype=usual_dtype(device))
+    """Each rank is a whole pipeline, so that none is left waiting for one that has raised."""
+    alone = distributed.new_subgroups(1)[0]
+    hidden, target = normal(2, 2, LENGTH, device="cpu", dtype=usual_dtype(device))
     for delay in (False, True):
-        model = DistributedDataParallel(Stage(device, delay, 0))
-        stage = pipelining.PipelineStage(
-            model, 0, 1, hidden.device, hidden, hidden, group=distributed.new_subgroups(1)[0]
-        )
-        stage.has_backward = True
-        stage._prepare_forward_infra(1, (hidden,))
-        stage._prepare_backward_infra(1)
-        out = stage.forward_one_chunk(0, (hidden,), {"seqused": int32([5], "cpu")})
-        stage.backward_one_chunk(0, out.sum(), full_backward=False)
+        models = [DistributedDataParallel(Stage(device, delay, index)) for index in range(2)]
+        stages = [make_stage(model, index, 2, alone) for index, model in enumerate(models)]
+        runner = pipelining.ScheduleInterleavedZeroBubble(stages, 2, loss_of)
         with pytest.raises(RuntimeError, match="never lets DistributedDataParallel reduce"):
-            stage.backward_weight_one_chunk(0, last_backward=True)
+            runner.step(hidden, target=target, seqused=int32([5, 9], "cpu"))
 
 
 def flushing_one(model):
@@ -110,6 +114,11 @@ def sharded(model, mesh):
     return fully_shard(model, mesh=mesh)
 
 
+def compiled(model, _):
+    model.compile(backend="aot_eager", fullgraph=True)
+    return model
+
+
 ZERO_BUBBLE = partial(pipeline, schedule="InterleavedZeroBubble")
 CASES = {
     "1F1B": partial(pipeline, schedule="1F1B", delay=False),
@@ -117,6 +126,8 @@ CASES = {
     "zero bubble": partial(ZERO_BUBBLE, delay=False),
     "zero bubble, delayed, a layer called twice": partial(ZERO_BUBBLE, delay=True, calls=2),
     "zero bubble, the user's dw_builder": partial(ZERO_BUBBLE, delay=True, dw_builder=flushing_one),
+    "zero bubble, delayed, compiled": partial(ZERO_BUBBLE, delay=True, wrap=compiled),
+    "zero bubble in a V, delayed": partial(pipeline, schedule="ZBVZeroBubble", delay=True),
     "zero bubble refuses DDP": a_split_backward_refuses_ddp,
 }
 

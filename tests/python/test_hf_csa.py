@@ -1,4 +1,4 @@
-"""`foveal.hf.patch` on DeepSeek-V4. Eager attention would pool padding, so it reads each row alone."""
+"""`foveal.hf.patch` on DeepSeek-V4. Eager attention may pool padding, so it reads each row alone."""
 
 import copy
 

@@ -26,6 +26,7 @@ Gradients = Callable[[tuple, tuple, tuple], Sequence[Tensor | None]]
 
 _REGISTRY = torch.library.Library("foveal", "DEF")
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_LONGEST_AXIS = 2**30 - 1024  # the library's limit
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat)
 _ACCEPTED_TYPES: dict[str, tuple[tuple[type, ...], str]] = {
@@ -125,12 +126,35 @@ class Operator:
     def _run(self, *arguments: Any) -> Any:
         if self._deterministic is not None and determinism_is_required():
             arguments = (*arguments[: self._deterministic], True, *arguments[self._deterministic + 1 :])
-        results = self._body(self._launch, *arguments)
+        try:
+            self._refuse_freed_views(arguments)
+            results = self._body(self._launch, *arguments)
+        except (RuntimeError, TypeError, BufferError) as error:
+            # What fails before the library has checked the arguments does not name the one at fault.
+            self._refuse_inconvertible(arguments)
+            if isinstance(error, RuntimeError):  # A wrong size may have made a result too large to allocate.
+                self._body(self._validate, *map(_without_memory, arguments))
+            raise
         if self._written:
             torch.autograd.graph.increment_version(
                 [arguments[i] for i in self._written if arguments[i] is not None]
             )
         return results
+
+    def _refuse_freed_views(self, arguments: tuple) -> None:
+        """The library notices freed storage by a null address, which a view with an offset does not have."""
+        for name, tensor in zip(self._names[: self._tensor_count], arguments, strict=False):
+            if tensor is not None and tensor.storage_offset() and _is_freed(tensor):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)} but no memory; its storage must be allocated"
+                )
+
+    def _refuse_inconvertible(self, arguments: tuple) -> None:
+        for name, value in zip(self._names, arguments, strict=True):
+            if isinstance(value, Tensor) and (kind := _unusual_kind(value)):
+                raise TypeError(f"{name} is a {kind} tensor; expected an ordinary, strided one") from None
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                raise ValueError(f"{name} is {value}; expected an integer of 64 bits") from None
 
     def _launch(self, *arguments: Any) -> None:
         self._native(*arguments, torch.get_num_threads())
@@ -212,8 +236,24 @@ def empty_like(tensor: Tensor | None) -> Any:
 
 def check_count(name: str, count: int) -> None:
     """Checks an argument that sizes a result, which is allocated before the library can check anything."""
-    if not isinstance(count, torch.SymInt) and not 0 <= count < 2**31:
-        raise ValueError(f"{name} is {count}; expected a count from 0 to 2^31 - 1")
+    if not isinstance(count, torch.SymInt) and not 0 <= count <= _LONGEST_AXIS:
+        raise ValueError(f"{name} is {count}; no size is outside 0 to {_LONGEST_AXIS}")
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == 0 and tensor.numel() > 0
+
+
+def _unusual_kind(tensor: Tensor) -> str | None:
+    if tensor.is_nested or tensor.is_quantized:
+        return "nested" if tensor.is_nested else "quantised"
+    return None if tensor.layout == torch.strided else str(tensor.layout)
+
+
+def _without_memory(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
 
 def _autocast_one(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

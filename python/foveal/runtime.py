@@ -1,6 +1,7 @@
 """What the library has done so far, what it finds on this machine, and compiling ahead of time."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 
 import torch
@@ -78,6 +79,10 @@ def info() -> Info:
 
 def gpu_backend(compute_capability: int) -> str:
     """The kernels that such a GPU runs, "hopper" or "portable". FOVEAL_GPU_BACKEND may force them."""
+    if not isinstance(compute_capability, Integral):
+        raise TypeError(
+            f"compute_capability must be an integer, such as 90 for 9.0, got {compute_capability!r}"
+        )
     return str(library.gpu_backend(compute_capability))
 
 

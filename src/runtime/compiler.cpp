@@ -4,6 +4,7 @@
 #include <nvrtc.h>
 
 #include <memory>
+#include <vector>
 
 #include "foveal/error.hpp"
 #include "foveal/runtime.hpp"
@@ -23,10 +24,12 @@ struct Nvrtc {
   FOVEAL_IMPORT(nvrtcGetCUBINSize);
   FOVEAL_IMPORT(nvrtcGetErrorString);
   FOVEAL_IMPORT(nvrtcGetLoweredName);
+  FOVEAL_IMPORT(nvrtcGetNumSupportedArchs);
   FOVEAL_IMPORT(nvrtcGetPTX);
   FOVEAL_IMPORT(nvrtcGetPTXSize);
   FOVEAL_IMPORT(nvrtcGetProgramLog);
   FOVEAL_IMPORT(nvrtcGetProgramLogSize);
+  FOVEAL_IMPORT(nvrtcGetSupportedArchs);
   FOVEAL_IMPORT(nvrtcVersion);
 
   // NVRTC opens its companion by a bare name, which the loader would not look for beside NVRTC.
@@ -82,6 +85,22 @@ std::string read_text(nvrtcProgram handle, decltype(&nvrtcGetPTXSize) get_size, 
   return text;
 }
 
+/// Throws if `arch`, such as "sm_90a", is a GPU that this NVRTC has never heard of.
+void check_known(const std::string& arch) {
+  int count = 0;
+  check(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> capabilities(count);
+  check(nvrtc().nvrtcGetSupportedArchs(capabilities.data()));
+  std::string known;
+  for (const int capability : capabilities) {
+    const std::string name = "sm_" + std::to_string(capability);
+    if (arch == name || arch == name + "a") return;
+    known += " " + name;
+  }
+  throw CompileError("NVRTC " + compiler_version() + " cannot compile for " + arch + ", but only for" +
+                     known + "; a newer GPU needs a newer NVRTC, which comes with a newer PyTorch");
+}
+
 // nvrtcVersion() stops at the minor version, but a comment in any PTX ends in ", V13.0.88".
 std::string query_version() {
   const std::string ptx =
@@ -110,6 +129,7 @@ Binary compile(const Program& program) {
   Binary binary;
   binary.log = read_text(handle, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
   if (result != NVRTC_SUCCESS) {
+    if (program.arch.starts_with("sm_")) check_known(program.arch);
     throw CompileError("cannot compile " + (expression.empty() ? program.kernel.header : expression) +
                        " for " + program.arch + " (" + api.nvrtcGetErrorString(result) + "):\n" + binary.log);
   }

@@ -102,6 +102,9 @@ void check(CUresult result, std::string_view action, std::string_view subject) {
   std::string message = "cannot " + std::string(action);
   if (!subject.empty()) message.append(" ").append(subject);
   message.append(": ").append(reason != nullptr ? reason : "CUDA error");
+  if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {  // Only the built-in kernels come as PTX.
+    message += " Update the driver, or build foveal with NVRTC 13.0, whose PTX every supported driver reads";
+  }
   throw RuntimeError(message + " (" + (name != nullptr ? name : std::to_string(result)) + ")");
 }
 

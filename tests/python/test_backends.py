@@ -17,6 +17,14 @@ def test_the_compute_capability_decides(monkeypatch):
         "portable",
         "portable",
     ]
+    with pytest.raises(TypeError, match="such as 90"):
+        runtime.gpu_backend((9, 0))
+
+
+def test_a_gpu_newer_than_the_compiler_is_explained(monkeypatch, tmp_path):
+    monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
+    with pytest.raises(foveal.CompileError, match=r"for sm_990, but only for .*sm_80.* newer NVRTC"):
+        runtime.precompile_norm_rope(BF16, "sm_990")
 
 
 @pytest.mark.parametrize(("forced", "arch"), [("", "sm_86"), ("portable", "sm_90a")])

@@ -84,6 +84,7 @@ FAULTS = [
     ("topk", "weights", cast(BF16), TypeError),
     ("topk", "weights", resized(-1, 3), ValueError),
     ("topk", "topk", -1, ValueError),
+    ("topk", "topk", 2**30, ValueError),
     ("topk", "topk", 2.0, TypeError),
     ("topk", "ends", resized(0, 8), ValueError),
     ("loss_sparse", "q", resized(0, 8), ValueError),
@@ -155,11 +156,51 @@ def test_a_tensor_on_another_device(device, make):
             refusal(case.function, arguments, name, arguments[name].to(elsewhere), ValueError)
 
 
-def test_a_tensor_whose_storage_was_freed(device):
-    case = EXAMPLES["dense"](device).map(torch.clone)
-    case.inputs["k"].untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match=r"k has shape .* but no memory"):
-        case.forward()
+@every_operation
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_tensor_whose_storage_was_freed(device, make, offset):
+    """As sharding leaves the views of a flat buffer."""
+
+    def freed(x):
+        view = torch.stack([x, x])[offset]
+        view.untyped_storage().resize_(0)
+        return view
+
+    case = make(device)
+    arguments = case.inputs | case.options
+    for name in [name for name, value in arguments.items() if torch.is_tensor(value)]:
+        assert "but no memory" in refusal(case.function, arguments, name, freed, ValueError)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_mkldnn,
+        lambda x: torch.nested.as_nested_tensor(list(x)),
+        lambda x: torch.quantize_per_tensor(x.float(), 0.1, 0, torch.qint8),
+    ],
+    ids=["sparse", "mkldnn", "nested", "quantised"],
+)
+@pytest.mark.parametrize("name", ["q", "v"])
+def test_a_tensor_that_is_not_strided(name, convert):
+    case = EXAMPLES["dense"]("cpu")
+    refusal(case.function, case.inputs, name, convert, TypeError)
+
+
+def test_a_fault_is_named_although_its_result_would_not_fit(device):
+    case = EXAMPLES["mla_sparse"](device)
+    many = {
+        name: x[:1].expand(2**29, *x.shape[1:])
+        for name, x in (("q", case.inputs["q"]), ("indices", case.options["indices"]))
+    }
+    refusal(case.function, case.inputs | case.options | many, "v_dim", 2**20, ValueError)
+
+
+def test_an_integer_of_over_64_bits():
+    case = EXAMPLES["mla_sparse"]("cpu")
+    refusal(case.function, case.inputs | case.options, "softmax_scale", 10**30, ValueError)
 
 
 def test_complex_values(device):

@@ -181,6 +181,8 @@ def test_attach_loss(device):
     assert foveal.attach_loss(out, loss.detach(), 1.0) is out
     with pytest.raises(ValueError, match="indexer_loss has shape"):
         foveal.attach_loss(out, out, 1.0)
+    with pytest.raises(TypeError, match="scale must be"):
+        foveal.attach_loss(out, loss, "1")
 
 
 @pytest.mark.parametrize(

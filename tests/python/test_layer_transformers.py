@@ -178,6 +178,11 @@ def test_bad_fields_are_named(name, value):
         replace(CONFIG, **{name: value})
 
 
+def test_what_equals_a_flag_becomes_it():
+    config = replace(CONFIG, deterministic=1.0, absorb=0)
+    assert config.deterministic is True and config.absorb is False
+
+
 @pytest.mark.parametrize(("name", "value"), [("indexer_loss_reduction", "average"), ("index_topk", 0)])
 def test_a_bad_change_of_a_field_is_refused(name, value):
     layer = make_layer("cpu")

@@ -147,6 +147,8 @@ def test_65536_queries(gpu):
 
 @both_orders
 def test_a_query_tensor_of_over_2_to_the_31_elements(gpu, deterministic):
+    if torch.cuda.get_device_properties(gpu).total_memory < 30 * 2**30:
+        pytest.skip("holds 17 GB, beside the tests of other workers")
     queries, heads = 30_000, 128
     tail = mla(gpu, 4, 64, 3, heads=heads, deterministic=deterministic)
     expected = tail.check()

@@ -20,6 +20,8 @@ def check_amount(name: str, value: Any) -> None:
         raise ValueError(f"{name} is {value}; expected a finite number, not below 0")
 
 
-def check_choice(name: str, value: Any, choices: Collection) -> None:
+def check_choice(name: str, value: Any, choices: Collection) -> Any:
+    """Returns the choice itself, where `value` may only equal it, as 1.0 or NumPy's True does."""
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; expected {' or '.join(map(repr, choices))}")
+    return next(choice for choice in choices if choice == value)

@@ -46,7 +46,7 @@ class CheckedFields:
         elif name in _AMOUNTS:
             check_amount(name, value)
         elif name in _CHOICES:
-            check_choice(name, value, _CHOICES[name])
+            value = check_choice(name, value, _CHOICES[name])
         elif name in _DICTIONARIES and (isinstance(value, str) or not isinstance(value, Iterable)):
             raise TypeError(f"{name} must be a dictionary, got {value!r}")
         super().__setattr__(name, value)

@@ -59,9 +59,9 @@ class CSAConfig(CheckedFields):
         if name in _SIZES:
             check_size(name, value)
         elif name == "layer_type":
-            check_choice(name, value, (WINDOW, SPARSE, HEAVY))
+            value = check_choice(name, value, (WINDOW, SPARSE, HEAVY))
         elif name == "biases_in_float32":
-            check_choice(name, value, (True, False))
+            value = check_choice(name, value, (True, False))
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:

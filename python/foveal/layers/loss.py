@@ -1,5 +1,6 @@
 """Trains an auxiliary loss where the final loss is out of reach."""
 
+from numbers import Real
 from typing import Any
 
 import torch
@@ -44,6 +45,8 @@ def attach_loss(out: Tensor, indexer_loss: Tensor, scale: float | Tensor = 1.0) 
     for name, value in (("out", out), ("indexer_loss", indexer_loss)):
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if not isinstance(scale, (Tensor, Real, torch.SymInt, torch.SymFloat)):
+        raise TypeError(f"scale must be a number or a tensor, got {type(scale).__name__}")
     for name, scalar in (("indexer_loss", indexer_loss), ("scale", scale)):
         if isinstance(scalar, Tensor) and scalar.numel() != 1:
             raise ValueError(f"{name} has shape {list(scalar.shape)}; expected a scalar")

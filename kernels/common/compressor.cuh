@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/compressor.hpp"
-#include "common/norm_rope.cuh"
+#include "common/lane_team.cuh"
 
 namespace foveal {
 

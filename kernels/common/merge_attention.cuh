@@ -1,8 +1,8 @@
 // The kernel that merges attention on further keys into a total.
 #pragma once
 
+#include "common/lane_team.cuh"
 #include "common/merge_attention.hpp"
-#include "common/norm_rope.cuh"
 
 namespace foveal {
 

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+import csa_cases
 import foveal
 from harness import BF16, FP32, assert_identical
 from layer_cases import (
@@ -249,6 +250,44 @@ def test_a_backward_for_the_input_alone_queues_nothing(device):
     out.backward(dout)
     layer.backward_dw()
     assert torch.equal(dhidden, step(eager, hidden, dout, use_loss=False)["dhidden"])
+    assert_same_gradients(layer, eager)
+
+
+@pytest.mark.parametrize("make", [make_layer, csa_cases.make_layer], ids=["mla", "csa"])
+@pytest.mark.parametrize(
+    ("trains", "root"),
+    [
+        (lambda name: True, 1),
+        (lambda name: "indexer" in name, 1),
+        (lambda name: "kv_layernorm" not in name, 0),
+        (lambda name: "linear_q_down" in name or "kv_layernorm" in name, 0),
+    ],
+    ids=["the loss alone", "a frozen trunk", "a frozen norm", "off the path"],
+)
+def test_naming_the_weights_is_refused_whichever_train(device, make, trains, root):
+    layer = make(device, delay_wgrad_compute=True)
+    named = [
+        weight
+        for name, weight in layer.named_parameters()
+        if weight.requires_grad_(trains(name)).requires_grad
+    ]
+    result = layer(normal(2, 20, device=device))[root].mul_(2)
+    with pytest.raises(RuntimeError, match="cannot be named in `inputs`"):
+        result.sum().backward(inputs=named)
+    assert not gradients(layer)
+
+
+def test_weights_may_be_named_if_none_would_wait(device):
+    eager, layer = pair(device)
+    hidden = normal(20, device=device)
+    for each in (eager, layer):
+        named = [
+            weight
+            for name, weight in each.named_parameters()
+            if weight.requires_grad_(any(part in name for part in UNDELAYED)).requires_grad
+        ]
+        each(hidden)[0].sum().backward(inputs=named)
+    assert gradients(layer)
     assert_same_gradients(layer, eager)
 
 

@@ -1,6 +1,5 @@
 """What the attention layers have in common."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,9 @@ from foveal.layers import _core
 from foveal.layers._checks import check_choice
 from foveal.layers._tokens import Tokens
 from foveal.layers.checkpoint import PortableModule
-from foveal.layers.weight_grads import DelayingModule, Ticket, after_ticket, guard_optimizers
+from foveal.layers.config import CheckedFields
+from foveal.layers.linear import refuse_named_weights
+from foveal.layers.weight_grads import DelayingModule, EagerTicket, Ticket, after_ticket, guard_optimizers
 
 INDEXER_MODES = ("sparse", "warmup", "frozen")
 
@@ -41,6 +42,9 @@ class Chain:
     def _ticket(self, tokens: Tokens) -> Ticket | None:
         """This call's place in a queue of weight gradients, if they wait."""
         return None
+
+    def _guard(self, ticket: Ticket | None, *results: Tensor) -> None:
+        """Keeps a backward through the call's results from passing over the gradients that wait."""
 
     def _index(
         self, tokens: Tokens, query_latent: Tensor, ticket: Ticket | None, given: Tensor | None, select: bool
@@ -79,12 +83,12 @@ class Chain:
 class Layer(Chain, DelayingModule, PortableModule):
     """A chain that owns its weights, and a copy of its configuration."""
 
-    def __init__(self, config: Any, kind: type) -> None:
+    def __init__(self, config: Any, kind: type[CheckedFields]) -> None:
         super().__init__()
         if not isinstance(config, kind):
             name, given = kind.__name__, type(config).__name__
             raise TypeError(f"config is a {given}; expected foveal.{name} (see {name}.from_hf)")
-        self.config = dataclasses.replace(config)  # type: ignore[type-var]
+        self.config = config._copy_for_layer()
         self.indexer_mode = "sparse"
         if self.config.delay_wgrad_compute:  # The first backward may already be inside an optimizer's step.
             guard_optimizers()
@@ -98,7 +102,11 @@ class Layer(Chain, DelayingModule, PortableModule):
     def _ticket(self, tokens: Tokens) -> Ticket | None:
         if not self.config.delay_wgrad_compute:
             return None
-        ticket = self.weight_grads.ticket(tokens.hidden, witness=self.kv_layernorm.weight)
+        ticket = self.weight_grads.ticket(tokens.hidden)
         if isinstance(ticket, Tensor):  # Of all that the output depends on, this is the smallest to copy.
             tokens.ends = after_ticket(tokens.ends, ticket)
         return ticket
+
+    def _guard(self, ticket: Ticket | None, *results: Tensor) -> None:
+        if isinstance(ticket, EagerTicket) and ticket.delayed:
+            refuse_named_weights(self, results)

@@ -87,7 +87,9 @@ class CSAChain(Chain):
         attended = None if dense else selection
         groups, lse = self._attend(tokens, projections, attended)
         loss = self._reduced_loss(tokens, operands, projections, lse, attended)
-        return tokens.unpack(project(self.linear_proj, groups.flatten(1), ticket)), loss, selection
+        out = project(self.linear_proj, groups.flatten(1), ticket)
+        self._guard(ticket, out, loss)
+        return tokens.unpack(out), loss, selection
 
     def _project(self, tokens: Tokens, ticket: Ticket | None) -> Projections:
         config, hidden = self.config, tokens.hidden

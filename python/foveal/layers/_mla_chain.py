@@ -52,6 +52,7 @@ class MLAChain(Chain):
         heads, lse = self._attend(tokens, scores, v_up, keys, from_indexer=not foreign)
         loss = self._reduced_loss(tokens, operands, scores, lse, keys)
         out = self.tp.sum(project(self.linear_proj, heads.flatten(1), ticket))
+        self._guard(ticket, out, loss)
         return tokens.unpack(out), loss, selection
 
     @property

@@ -1,7 +1,6 @@
 """The sizes and options of `AbsorbedMLA`."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from foveal.layers import hf_config as hf
@@ -32,10 +31,24 @@ _CHOICES: dict[str, tuple] = {
     "delay_wgrad_compute": (True, False),
     "deterministic": (True, False),
 }
+_READ_AT_EACH_CALL = frozenset(
+    {
+        "absorb",
+        "delay_wgrad_compute",
+        "deterministic",
+        "expanded_tokens",
+        "index_topk",
+        "indexer_loss_coeff",
+        "indexer_loss_reduction",
+        "sliding_window",
+    }
+)
 
 
 class CheckedFields:
     """Checks the fields that configurations share."""
+
+    _fixed: frozenset[str] = frozenset()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A layer reads some fields at each call, so a later change is checked too."""
@@ -47,9 +60,23 @@ class CheckedFields:
             check_amount(name, value)
         elif name in _CHOICES:
             value = check_choice(name, value, _CHOICES[name])
-        elif name in _DICTIONARIES and (isinstance(value, str) or not isinstance(value, Iterable)):
-            raise TypeError(f"{name} must be a dictionary, got {value!r}")
+        elif name in _DICTIONARIES:
+            try:
+                value = dict(value)
+            except (TypeError, ValueError):
+                raise TypeError(f"{name} must be a dictionary, got {value!r}") from None
+        if name in self._fixed and value != getattr(self, name):
+            raise ValueError(
+                f"{name} cannot change in a built layer; build another, with dataclasses.replace(config)"
+            )
         super().__setattr__(name, value)
+
+    def _copy_for_layer(self) -> Any:
+        """A copy in which only the fields that are read at each call can change."""
+        config: Any = self
+        copy = replace(config)
+        copy._fixed = frozenset(each.name for each in fields(config)) - _READ_AT_EACH_CALL
+        return copy
 
 
 @dataclass
@@ -87,7 +114,6 @@ class MLAConfig(CheckedFields):
     deterministic: bool = False
 
     def __post_init__(self) -> None:
-        self.rope_parameters = dict(self.rope_parameters)
         read_rope(self.rope_parameters, self.qk_rope_head_dim)
 
         if self.qk_rope_head_dim % 2:

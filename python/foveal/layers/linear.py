@@ -1,6 +1,6 @@
 """A projection whose weight gradient can wait."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -71,6 +71,27 @@ def project(module: nn.Module, x: Tensor, ticket: Ticket | None) -> Tensor:
     return module(x, ticket) if ticket is not None and isinstance(module, Linear) else module(x)
 
 
+def refuse_named_weights(layer: nn.Module, results: Iterable[Tensor]) -> None:
+    """Makes a backward through the results raise if its `inputs` name a weight of the layer.
+
+    The caller then means to train the layer, but autograd would pass over the delayed projections.
+    """
+
+    def check(_: Any) -> None:
+        has_inputs = not torch.autograd._is_checkpoint_valid()
+        if has_inputs and any(map(_is_asked_for, layer.parameters())):
+            raise RuntimeError(
+                "with delay_wgrad_compute, a layer's weights cannot be named in `inputs`, as the delayed "
+                "ones would get nothing; call backward() without it, and then backward_dw()"
+            )
+
+    for result in results:
+        # A view that is changed in place loses its own node.
+        node = (result if result._base is None else result._base).grad_fn
+        if node is not None:
+            node.register_prehook(check)
+
+
 class _Immediate(torch.autograd.Function):
     """`operand` is the weight, detached and in the dtype of the product."""
 
@@ -102,20 +123,16 @@ class _Delayed(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, operand: Tensor, address: Tensor, owner: tuple) -> Tensor:
         ctx.ticket, ctx.linear, ctx.weight = owner
         ctx.save_for_backward(x if ctx.weight.requires_grad else None, operand)
+        if ctx.weight.requires_grad:
+            ctx.ticket.delayed.append(ctx.weight)
         return output(x, operand)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, operand = ctx.saved_tensors
-        queue, number, witness = ctx.ticket
         # A backward that is asked for certain gradients alone leaves the others as they are.
         if ctx.linear.backward_reaches_all_leaves():
-            queue.put(number, ctx.weight, x, dy)
-        elif x is not None and _is_asked_for(witness):
-            raise RuntimeError(
-                "with delay_wgrad_compute, a layer's weights cannot be named in `inputs`, as the delayed "
-                "ones would get nothing; call backward() without it, and then backward_dw()"
-            )
+            ctx.ticket.queue.put(ctx.ticket.number, ctx.weight, x, dy)
         return input_gradient(dy, operand) if ctx.needs_input_grad[0] else None, None, None, None
 
 
@@ -148,8 +165,8 @@ def _demand_at(node: Any) -> str:
         return "returned"
 
 
-def _is_asked_for(weight: Tensor | None) -> bool:
-    if weight is None or not weight.requires_grad:
+def _is_asked_for(weight: Tensor) -> bool:
+    if not weight.requires_grad:
         return False
     return _demand_at(torch.autograd.graph.get_gradient_edge(weight).node) != "none"
 

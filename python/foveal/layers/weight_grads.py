@@ -26,7 +26,7 @@ from foveal.layers._stages import prepare_stages, stages_among
 class EagerTicket(NamedTuple):
     queue: "WeightGradQueue"
     number: int
-    witness: Tensor | None
+    delayed: list[Tensor]  # the weights whose gradients are to wait under it
 
 
 Ticket = EagerTicket | Tensor
@@ -78,15 +78,12 @@ class WeightGradQueue(Addressable):
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def ticket(self, hidden: Tensor, witness: Tensor | None = None) -> Ticket:
-        """Stands for the micro-batch `hidden`. It takes no place in the queue until its backward runs.
-
-        `witness` is a weight of the layer that does not wait, and shows whether a backward asks for weights.
-        """
+    def ticket(self, hidden: Tensor) -> Ticket:
+        """Stands for the micro-batch `hidden`. It takes no place in the queue until its backward runs."""
         if torch.compiler.is_compiling():
             return _draw_ticket(self.address.detach(), hidden.detach())
         _note_delayed_forward(compiled=False)
-        return EagerTicket(self, next(_NUMBERS), witness)
+        return EagerTicket(self, next(_NUMBERS), [])
 
     def put(self, number: int, weight: Tensor, x: Tensor | None, dy: Tensor) -> None:
         """A frozen weight has no `x`, and only holds the micro-batch's place."""

@@ -34,6 +34,7 @@ void check(const CsaCoreInputs& inputs, const CsaCoreOptions& options, Argument 
   const Context checking{.validate_only = true};
   ops::check_rank({"q", q}, 3, "[T,H,W]");
   ops::check_between("the number of heads", q.size(1), 1, ops::kMaxTokens);
+  if (q.device().is_cuda()) ops::check_multiple("on a GPU, head_dim", q.size(2), 8, 512);
   ops::check_between("window", options.window, 1, ops::kMaxTokens);
   ops::check_between("ratio", options.ratio, 0, ops::kMaxTokens);
   ops::check_between("chunk_queries", options.chunk_queries, 0, ops::kMaxTokens);

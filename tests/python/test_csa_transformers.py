@@ -101,6 +101,21 @@ def test_options_that_the_layer_lacks_are_refused(option):
         CSAConfig.from_hf(hf_config().to_dict() | option, 0)
 
 
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"compress_ratios": None}, "lacks both layer_types and compress_ratios"),
+        ({"compress_ratios": [0]}, "1 in compress_ratios"),
+        ({"partial_rotary_factor": 0.0}, "qk_rope_head_dim is 0"),
+    ],
+)
+def test_faults_in_a_file_are_named(option, message):
+    options = SIZES | {"model_type": "deepseek_v4", "compress_ratios": [0, 4], "qk_rope_head_dim": None}
+    assert CSAConfig.from_hf(options, 1).qk_rope_head_dim == SIZES["head_dim"] // 8
+    with pytest.raises(ValueError, match=message):
+        CSAConfig.from_hf(options | option, 1)
+
+
 def test_a_layer_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="layer_idx"):
         CSAConfig.from_hf(hf_config(), 3)

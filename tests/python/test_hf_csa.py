@@ -1,11 +1,13 @@
 """`foveal.hf.patch` on DeepSeek-V4. Eager attention may pool padding, so it reads each row alone."""
 
 import copy
+import json
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import foveal
 from csa_cases import HEAVY, SIZES, SPARSE, WINDOW
@@ -177,6 +179,18 @@ def test_a_checkpoint_is_unchanged_and_loads_in_16_bits(device, tmp_path):
     forward = torch.autocast(device, dtype)(padded(*make_batch("none", device)))
     models = foveal.hf.patch(copy.deepcopy(loaded)), exact, loaded
     assert_as_eager(*({"logits": forward(model).float()} for model in models), dtype)
+
+
+def test_the_layer_loads_what_save_pretrained_writes(tmp_path):
+    model = make_model()
+    model.save_pretrained(tmp_path)
+    options = json.loads((tmp_path / "config.json").read_text())
+    saved = load_file(tmp_path / "model.safetensors")
+    for index, block in enumerate(model.model.layers):
+        layer = foveal.CompressedSparseAttention(foveal.CSAConfig.from_hf(options, index))
+        prefix = f"layers.{index}.attn."
+        layer.load_state_dict({name.partition(prefix)[2]: saved[name] for name in saved if prefix in name})
+        assert_identical(foveal.export_state_dict(layer, "hf"), block.self_attn.state_dict())
 
 
 def test_what_cannot_be_exact_is_refused():

@@ -168,6 +168,7 @@ def test_a_shrunken_configuration_may_keep_its_default_key_heads():
         ("indexer_loss_coeff", -1.0),
         ("indexer_loss_reduction", "none"),
         ("rope_parameters", None),
+        ("rope_parameters", [1]),
         ("absorb", "auto"),
         ("expanded_tokens", -1),
         ("expanded_tokens", 0.0),
@@ -183,7 +184,15 @@ def test_what_equals_a_flag_becomes_it():
     assert config.deterministic is True and config.absorb is False
 
 
-@pytest.mark.parametrize(("name", "value"), [("indexer_loss_reduction", "average"), ("index_topk", 0)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("indexer_loss_reduction", "average"),
+        ("index_topk", 0),
+        ("rms_norm_eps", 0.5),
+        ("rope_parameters", YARN),
+    ],
+)
 def test_a_bad_change_of_a_field_is_refused(name, value):
     layer = make_layer("cpu")
     with pytest.raises(ValueError, match=name):
@@ -232,13 +241,22 @@ def test_megatron_names_and_its_fused_norms():
 @pytest.mark.parametrize(
     ("extra", "error", "message"),
     [
-        ({"linear_proj.weight": torch.ones(1)}, ValueError, "linear_proj.weight twice"),
+        ({"linear_proj.weight": torch.ones(1)}, ValueError, "as o_proj.weight and as linear_proj.weight"),
         ({"kv_b_proj.weight": torch.ones(8, 128)}, ValueError, "linear_kv_up_proj.weight has shape"),
         ({"o_proj.weight": torch.ones(1).to(torch.float8_e4m3fn)}, ValueError, "dequantise"),
-        ({"o_proj.bias": torch.ones(80)}, RuntimeError, "Unexpected key"),
+        ({"indexer.wk.weight": torch.ones(5, 80)}, ValueError, r"indexer.wk.weight has shape \[5, 80\]"),
+        ({"o_proj.weight": [1.0]}, TypeError, "o_proj.weight is a list"),
     ],
 )
-def test_bad_checkpoints_are_refused(extra, error, message):
+def test_bad_checkpoints_are_refused_before_any_weight_changes(extra, error, message):
     layer = make_layer("cpu", split_kv_up_proj=True)
+    zeros = {name: 0 * weight for name, weight in foveal.export_state_dict(layer, "hf").items()}
     with pytest.raises(error, match=message):
-        layer.load_state_dict(foveal.export_state_dict(layer, "hf") | extra)
+        layer.load_state_dict(zeros | extra)
+    assert_identical(layer.state_dict(), make_layer("cpu", split_kv_up_proj=True).state_dict())
+
+
+def test_unknown_weights_are_reported_by_pytorch():
+    layer = make_layer("cpu")
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        layer.load_state_dict(foveal.export_state_dict(layer, "hf") | {"o_proj.bias": torch.ones(80)})

@@ -28,16 +28,27 @@ class PortableModule(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         ours = {other: own for names in self.NAMINGS.values() for own, other in names.items()}
         weights: Weights = {}
+        given: dict[str, str] = {}  # the checkpoint's names, by ours
         for name, value in _take(state_dict, prefix).items():
             if name.endswith("_extra_state"):  # Transformer Engine's FP8 bookkeeping
                 continue
             own = _rename(name, {**ours, **self.ALIASES})
             if own in weights:
-                raise ValueError(f"state_dict has {prefix}{own} twice, once as {prefix}{name}")
+                raise ValueError(f"state_dict has {prefix}{own} twice, as {given[own]} and as {prefix}{name}")
             if isinstance(value, Tensor) and value.element_size() == 1:
                 raise ValueError(f"{prefix}{name} is {value.dtype}; dequantise the checkpoint first")
-            weights[own] = value
+            weights[own], given[own] = value, prefix + name
+        # PyTorch would find these faults only after it has copied the other weights.
+        own_weights = dict(self.named_parameters(remove_duplicate=False))
+        for name, value in weights.items():
+            if name in own_weights and not torch.overrides.is_tensor_like(value):
+                raise TypeError(f"{given[name]} is a {type(value).__name__}; expected a tensor")
         self._to_own_layout(weights)
+        for name, weight in own_weights.items():
+            # An empty weight is a placeholder, which a sharding framework fills when it reaches its module.
+            if name in weights and weight.numel() and weights[name].shape != weight.shape:
+                found, wanted = list(weights[name].shape), list(weight.shape)
+                raise ValueError(f"{given.get(name, prefix + name)} has shape {found}; expected {wanted}")
         state_dict.update({prefix + name: value for name, value in weights.items()})
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

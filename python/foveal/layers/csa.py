@@ -80,8 +80,27 @@ class CompressedSparseAttention(CSAChain, Layer):
         },
         "megatron": {name: f"core_attention.{name}" for name in ("attn_sink", "compressor", "indexer")},
     }
-    # Transformer Engine fuses a norm into the projection that follows it.
-    ALIASES: ClassVar[Mapping[str, str]] = {"linear_q_up_proj.layer_norm_weight": "q_layernorm.weight"}
+    ALIASES: ClassVar[Mapping[str, str]] = {
+        # Transformer Engine fuses a norm into the projection that follows it.
+        "linear_q_up_proj.layer_norm_weight": "q_layernorm.weight",
+        # `save_pretrained` writes other names than its model has.
+        "wq_a": "linear_q_down_proj",
+        "q_norm": "q_layernorm",
+        "wq_b": "linear_q_up_proj",
+        "wkv": "linear_kv_proj",
+        "norm": "kv_layernorm",
+        "wo_a.weight": "linear_o_group_proj",
+        "wo_b": "linear_proj",
+        **{
+            f"{path}.{name}": f"{path}.linear_{name}"
+            for path, names in (
+                ("compressor", ("wkv", "wgate")),
+                ("indexer.compressor", ("wkv", "wgate")),
+                ("indexer", ("wq_b", "weights_proj")),
+            )
+            for name in names
+        },
+    }
 
     def __init__(
         self,

@@ -65,7 +65,6 @@ class CSAConfig(CheckedFields):
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
-        self.rope_parameters, self.compress_rates = dict(self.rope_parameters), dict(self.compress_rates)
         if read_rope(self.rope_parameters, self.qk_rope_head_dim)[1] != 1:
             raise ValueError("rope_parameters has mscale_all_dim, but this layer's softmax scale is fixed")
         if self.layer_type != WINDOW:
@@ -119,8 +118,10 @@ def _layer_type(options: dict[str, Any], layer_idx: int) -> str:
     """Released files list ratios in place of types."""
     check_size("layer_idx", layer_idx, least=0)
     name = "layer_types" if options.get("layer_types") else "compress_ratios"
-    if layer_idx >= len(listed := options.get(name) or ()):
-        raise ValueError(f"layer_idx is {layer_idx}; expected one of the {len(listed)} in layer_types")
+    if not (listed := options.get(name)):
+        raise ValueError("hf_config lacks both layer_types and compress_ratios")
+    if layer_idx >= len(listed):
+        raise ValueError(f"layer_idx is {layer_idx}; expected one of the {len(listed)} in {name}")
     if name == "layer_types":
         return listed[layer_idx]
     check_choice(name, listed[layer_idx], _TYPES_BY_RATIO)
@@ -145,7 +146,7 @@ def _rope_parameters(options: dict[str, Any], kind: str) -> dict[str, Any]:
         rope = hf.rope_parameters(options) | {"rope_theta": options.get("compress_rope_theta", 160000.0)}
         if rope["rope_type"] == "yarn":
             rope.setdefault("attention_factor", 1.0)
-    rotated = options.get("qk_rope_head_dim", options["head_dim"] / 8)
-    return rope | {
-        "partial_rotary_factor": options.get("partial_rotary_factor") or rotated / options["head_dim"]
-    }
+    share, rotated = options.get("partial_rotary_factor"), options.get("qk_rope_head_dim")
+    if share is None:
+        share = 1 / 8 if rotated is None else rotated / options["head_dim"]
+    return rope | {"partial_rotary_factor": share}

@@ -253,6 +253,12 @@ def test_a_backward_for_the_input_alone_queues_nothing(device):
     assert_same_gradients(layer, eager)
 
 
+def train_only(layer, trains):
+    for name, weight in layer.named_parameters():
+        weight.requires_grad_(trains(name))
+    return [weight for weight in layer.parameters() if weight.requires_grad]
+
+
 @pytest.mark.parametrize("make", [make_layer, csa_cases.make_layer], ids=["mla", "csa"])
 @pytest.mark.parametrize(
     ("trains", "root"),
@@ -266,11 +272,7 @@ def test_a_backward_for_the_input_alone_queues_nothing(device):
 )
 def test_naming_the_weights_is_refused_whichever_train(device, make, trains, root):
     layer = make(device, delay_wgrad_compute=True)
-    named = [
-        weight
-        for name, weight in layer.named_parameters()
-        if weight.requires_grad_(trains(name)).requires_grad
-    ]
+    named = train_only(layer, trains)
     result = layer(normal(2, 20, device=device))[root].mul_(2)
     with pytest.raises(RuntimeError, match="cannot be named in `inputs`"):
         result.sum().backward(inputs=named)
@@ -281,11 +283,7 @@ def test_weights_may_be_named_if_none_would_wait(device):
     eager, layer = pair(device)
     hidden = normal(20, device=device)
     for each in (eager, layer):
-        named = [
-            weight
-            for name, weight in each.named_parameters()
-            if weight.requires_grad_(any(part in name for part in UNDELAYED)).requires_grad
-        ]
+        named = train_only(each, lambda name: any(part in name for part in UNDELAYED))
         each(hidden)[0].sum().backward(inputs=named)
     assert gradients(layer)
     assert_same_gradients(layer, eager)

@@ -5,12 +5,15 @@ import copy
 import pytest
 import torch
 import transformers
+from transformers import masking_utils
 
 import foveal
 from harness import FP32, usual_dtype
 from hf_cases import VOCABULARY
 from layer_cases import INDEXER_SIZES, SIZES, randomize_norms
 
+# Since 5.26, DeepSeek's models make counts of tokens from their masks.
+TAKES_COUNTS = hasattr(masking_utils, "create_compression_mask")
 SHARED = SIZES | {
     "vocab_size": VOCABULARY,
     "num_hidden_layers": 2,

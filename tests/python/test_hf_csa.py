@@ -22,6 +22,7 @@ from hf_cases import (
     packed_and_apart,
 )
 from hf_latent_cases import (
+    TAKES_COUNTS,
     thrice,
     ties_go_to_the_earliest,  # noqa: F401
 )
@@ -209,7 +210,7 @@ def test_what_cannot_be_exact_is_refused():
         ours(tokens[:, :1], past_key_values=packed)
     registered = copy.deepcopy(eager)
     registered.set_attn_implementation("foveal")
-    with pytest.raises((ValueError, AttributeError), match=r"there is foveal\.hf\.patch"):
+    with pytest.raises(AttributeError if TAKES_COUNTS else ValueError, match=r"there is foveal\.hf\.patch"):
         registered(tokens)
     with pytest.raises(ValueError, match="o_a_proj has an adapter"):
         foveal.hf.patch(peft.get_peft_model(eager, peft.LoraConfig(target_modules=["o_a_proj"])))

@@ -23,6 +23,7 @@ from hf_cases import (
 )
 from hf_latent_cases import (
     MODELS,
+    TAKES_COUNTS,
     make_model,
     thrice,
     ties_go_to_the_earliest,  # noqa: F401
@@ -257,12 +258,10 @@ def test_unsupported_calls_are_refused(name):
     tokens, _ = make_batch("none", "cpu")
     packed = ours(tokens, position_ids=torch.arange(LENGTH)[None] % 7)
     ready_made = torch.zeros(2, 1, LENGTH, LENGTH)
+    if name == "v32" and TAKES_COUNTS:  # The model itself fails on a bare one.
+        ready_made = dict.fromkeys(ours.config.layer_types, ready_made)
     for reason, inputs in {
-        "4-D": {
-            "attention_mask": dict.fromkeys(ours.config.layer_types, ready_made)
-            if name == "v32"
-            else ready_made
-        },
+        "4-D": {"attention_mask": ready_made},
         "probabilities": {"output_attentions": True},
         "bidirectional": {"is_causal": False},
         "not filled by a patched model": {"past_key_values": eager(tokens).past_key_values},

@@ -169,6 +169,7 @@ def test_a_shrunken_configuration_may_keep_its_default_key_heads():
         ("indexer_loss_reduction", "none"),
         ("rope_parameters", None),
         ("rope_parameters", [1]),
+        ("rope_parameters", ""),
         ("absorb", "auto"),
         ("expanded_tokens", -1),
         ("expanded_tokens", 0.0),

@@ -40,13 +40,10 @@ def loss_of(out, target):
     return (out.float() * target).sum()
 
 
-def make_stage(model, index, count, group, dw_builder=None):
-    stage = pipelining.PipelineStage(
-        model, index, count, torch.device("cpu"), group=group, dw_builder=dw_builder
-    )
-    # PyTorch 2.11 first greets each neighbouring stage, even on the same rank, where Gloo cannot send.
-    stage._get_init_p2p_neighbors_ops = list
-    return stage
+def skip_greetings(stages):
+    """PyTorch 2.11 first greets each neighbouring stage, even on the same rank, where Gloo cannot send."""
+    for stage in stages:
+        stage._get_init_p2p_neighbors_ops = list
 
 
 def pipeline(device, schedule, delay, wrap=None, dw_builder=None, calls=1):
@@ -58,15 +55,18 @@ def pipeline(device, schedule, delay, wrap=None, dw_builder=None, calls=1):
     reference = [Stage(device, False, index, calls) for index in range(2 * len(mine))]
     models = {index: Stage(device, delay, index, calls) for index in mine}
     stages = [
-        make_stage(
+        pipelining.PipelineStage(
             wrap(model, mesh["data"]) if wrap else model,
             index,
             len(reference),
-            mesh.get_group("stages"),
-            dw_builder and partial(dw_builder, model),
+            torch.device("cpu"),
+            group=mesh.get_group("stages"),
+            dw_builder=dw_builder and partial(dw_builder, model),
         )
         for index, model in models.items()
     ]
+    if schedule == "ZBVZeroBubble":
+        skip_greetings(stages)
     runner = getattr(pipelining, f"Schedule{schedule}")(
         stages if len(mine) > 1 else stages[0], MICROBATCHES, loss_of
     )
@@ -96,7 +96,11 @@ def a_split_backward_refuses_ddp(device):
     hidden, target = normal(2, 2, LENGTH, device="cpu", dtype=usual_dtype(device))
     for delay in (False, True):
         models = [DistributedDataParallel(Stage(device, delay, index)) for index in range(2)]
-        stages = [make_stage(model, index, 2, alone) for index, model in enumerate(models)]
+        stages = [
+            pipelining.PipelineStage(model, index, 2, hidden.device, group=alone)
+            for index, model in enumerate(models)
+        ]
+        skip_greetings(stages)
         runner = pipelining.ScheduleInterleavedZeroBubble(stages, 2, loss_of)
         with pytest.raises(RuntimeError, match="never lets DistributedDataParallel reduce"):
             runner.step(hidden, target=target, seqused=int32([5, 9], "cpu"))

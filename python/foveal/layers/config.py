@@ -1,5 +1,6 @@
 """The sizes and options of `AbsorbedMLA`."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -45,6 +46,13 @@ _READ_AT_EACH_CALL = frozenset(
 )
 
 
+def _dictionary(name: str, value: Any) -> dict:
+    if not isinstance(value, str):
+        with suppress(TypeError, ValueError):
+            return dict(value)
+    raise TypeError(f"{name} must be a dictionary, got {value!r}")
+
+
 class CheckedFields:
     """Checks the fields that configurations share."""
 
@@ -61,10 +69,7 @@ class CheckedFields:
         elif name in _CHOICES:
             value = check_choice(name, value, _CHOICES[name])
         elif name in _DICTIONARIES:
-            try:
-                value = dict(value)
-            except (TypeError, ValueError):
-                raise TypeError(f"{name} must be a dictionary, got {value!r}") from None
+            value = _dictionary(name, value)
         if name in self._fixed and value != getattr(self, name):
             raise ValueError(
                 f"{name} cannot change in a built layer; build another, with dataclasses.replace(config)"

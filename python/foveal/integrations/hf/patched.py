@@ -107,7 +107,7 @@ class PatchedAttention:
         near = cached if self.window is None else min(cached, self.window - 1)
         attention_mask = of_patched_layer(attention_mask, length, near + length, cache)
         mask = checked_mask(attention_mask, module, length, near + length, None, self.window)
-        if not mask.causal or is_causal is False:
+        if not mask.causal or is_causal not in (None, True):
             refuse("bidirectional attention in a patched model")
         layout = mask.once(find_layout, rows, device, position_ids, cu_seq_lens_q, cu_seq_lens_k)
         queries, keys = layout or (Sequences.of_rows((rows, n), None, device) for n in (length, mask.keys))

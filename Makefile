@@ -32,15 +32,13 @@ configure = $(BIN)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DPython_EXEC
 parallel_pytest = $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4
 
 .PHONY: demo test lint format kernels packages sanitize sanitize-threads sanitize-gpu install-matrix
-.PHONY: transformers-matrix memcheck synccheck racecheck library googletest compiler clean
+.PHONY: transformers-matrix memcheck synccheck racecheck library library-with-tests googletest compiler clean
 .NOTPARALLEL:
 
 demo: library
 	OMP_WAIT_POLICY=$${OMP_WAIT_POLICY:-PASSIVE} $(BIN)/foveal train $(ARGS)
 
-test: googletest
-	$(call configure,$(BUILD)) -DFOVEAL_BUILD_PYTHON=ON -DFOVEAL_BUILD_TESTS=ON
-	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+test: library-with-tests
 	$(BUILD)/foveal_tests --gtest_brief=1
 	$(parallel_pytest) --dist loadfile $(ARGS)
 
@@ -86,14 +84,16 @@ sanitize sanitize-threads: googletest
 sanitize-gpu: memcheck synccheck racecheck
 
 # Without PyTorch's cache of memory, a tensor ends where its allocation does. The first run compiles the kernels.
+# Only C++ reaches dense attention on selected keys without a layer around it.
+gpu_sanitizer = compute-sanitizer --tool $@ --kernel-name kns=foveal --error-exitcode 1
 memcheck synccheck racecheck: export PYTORCH_NO_CUDA_MEMORY_CACHING = 1
 memcheck synccheck: export FOVEAL_NVRTC_FLAGS = -lineinfo
 racecheck: export FOVEAL_NVRTC_FLAGS = -lineinfo -DFOVEAL_RACECHECK
 racecheck: ARGS = -k 'not test_layer'
-memcheck synccheck racecheck: library
+memcheck synccheck racecheck: library-with-tests
 	$(parallel_pytest) tests/python/test_kernel_families.py
-	compute-sanitizer --tool $@ --kernel-name kns=foveal --error-exitcode 1 \
-		$(BIN)/python -m pytest -q tests/python/test_kernel_families.py $(ARGS)
+	$(gpu_sanitizer) $(BIN)/python -m pytest -q tests/python/test_kernel_families.py $(ARGS)
+	$(gpu_sanitizer) $(BUILD)/foveal_tests --gtest_filter='SelectedKeysTest.*/gpu'
 
 install-matrix: $(VENV)/installed compiler
 	tests/install_matrix.sh $(ARGS)
@@ -103,6 +103,10 @@ transformers-matrix: library
 
 library: $(VENV)/installed compiler
 	$(call configure,$(BUILD)) -DFOVEAL_BUILD_PYTHON=ON -DFOVEAL_BUILD_TESTS=OFF
+	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+
+library-with-tests: googletest
+	$(call configure,$(BUILD)) -DFOVEAL_BUILD_PYTHON=ON -DFOVEAL_BUILD_TESTS=ON
 	$(BIN)/cmake --build $(BUILD) -j $(JOBS)
 
 googletest: $(VENV)/installed compiler

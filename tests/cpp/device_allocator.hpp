@@ -25,7 +25,14 @@ class DeviceAllocator final : public Allocator {
     return {TensorView(data, dtype, device, shape), std::shared_ptr<void>(data, release)};
   }
 
-  /// Both take a contiguous tensor, and follow the work in the default stream.
+  /// These three take a contiguous tensor, and follow the work in the default stream.
+  Tensor copy_of(const TensorView& tensor, Device device) {
+    Tensor copy = allocate(tensor.shape(), tensor.dtype(), device);
+    copy_bytes(device.is_cuda() ? device : tensor.device(), copy.data(), tensor.data(),
+               tensor.numel() * size_of(tensor.dtype()));
+    return copy;
+  }
+
   template <class T>
   static void upload(const std::vector<T>& values, const TensorView& tensor) {
     copy_bytes(tensor.device(), tensor.data(), values.data(), values.size() * sizeof(T));

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "device_allocator.hpp"
 #include "foveal/error.hpp"
 #include "reference_attention.hpp"
 #include "test_tensors.hpp"
@@ -52,8 +53,22 @@ struct Call {
   }
 
   FlashAttentionInputs inputs() const {
-    return {q, k, v, has_sink ? std::optional(sink) : std::nullopt,
-            sizes.batch < 0 ? std::optional(PackedSequences{cu_q, cu_k, used_q, used_k}) : std::nullopt};
+    return {q,
+            k,
+            v,
+            has_sink ? std::optional(sink) : std::nullopt,
+            sizes.batch < 0 ? std::optional(PackedSequences{cu_q, cu_k, used_q, used_k}) : std::nullopt,
+            indices ? std::optional(SelectedKeys{*indices, reach}) : std::nullopt};
+  }
+
+  /// Of a packed call with indices.
+  void move_to(Device device) {
+    static DeviceAllocator allocator;
+    context = {.allocator = &allocator};
+    for (Tensor* tensor :
+         {&q, &k, &v, &sink, &dout, &dlse, &out, &lse, &dq, &dk, &dv, &dsink, &cu_q, &cu_k, &*indices}) {
+      *tensor = allocator.copy_of(*tensor, device);
+    }
   }
 
   void forward() const { flash_attention_forward(context, inputs(), options, {out, lse}); }
@@ -69,8 +84,10 @@ struct Call {
   }
 
   Keys keys_of(const Sequence& sequence, std::int64_t query, std::int64_t head) const {
+    const Values listed = indices ? values_of(indices->select(0, sequence.first_query + query)) : Values();
     Keys keys;
     for (std::int64_t key = 0; key < sequence.keys; ++key) {
+      if (indices && (key >= reach || std::ranges::count(listed, sequence.first_key + key) == 0)) continue;
       const std::int64_t ahead = key - (query + sequence.keys - sequence.queries);
       if (options.causal && ahead > 0) continue;
       if (options.window_left >= 0 && -ahead > options.window_left) continue;
@@ -82,6 +99,10 @@ struct Call {
 
   void expect_the_formula() const {
     run();
+    expect_results_of_the_formula();
+  }
+
+  void expect_results_of_the_formula() const {
     Variable exact_q(q);
     Variable exact_k(k);
     Variable exact_v(v);
@@ -135,6 +156,8 @@ struct Call {
   Tensor cu_k;
   std::optional<Tensor> used_q;
   std::optional<Tensor> used_k;
+  std::optional<Tensor> indices;
+  std::int64_t reach = 0;
 };
 
 FlashAttentionOptions window(std::int64_t left, std::int64_t right) {
@@ -198,6 +221,44 @@ TEST(FlashAttention, ClampsOffsets) {
   call.used_k = ints({100, -1, 2});
   call.expect_the_formula();
 }
+
+// Every row lists distinct tokens: of its own sequence, of others, and beyond both ends of the batch.
+Call call_with_selected_keys(const FlashAttentionOptions& options, std::int64_t reach) {
+  constexpr int kQueries = 340;
+  constexpr int kSlots = 90;
+  Call call({-1, kQueries, 440, 2, 2, 192, 128, DType::kBFloat16}, options);
+  call.pack({0, 9, 9, 335}, {0, 20, 30, 430}, {{0, 9, 0, 20}, {9, 0, 20, 10}, {9, 326, 30, 400}});
+  Values tokens(460);
+  std::iota(tokens.begin(), tokens.end(), -10);
+  std::mt19937 engine(1);
+  Values lists;
+  for (int query = 0; query < kQueries; ++query) {
+    std::ranges::shuffle(tokens, engine);
+    lists.insert(lists.end(), tokens.begin(), tokens.begin() + kSlots);
+  }
+  call.indices = tensor_of(lists, {kQueries, kSlots}, DType::kInt32);
+  call.reach = reach;
+  return call;
+}
+
+class SelectedKeysTest : public ::testing::TestWithParam<Device::Type> {};
+
+TEST_P(SelectedKeysTest, NarrowWhatEachQuerySees) {
+  const Device device{GetParam(), 0};
+  if (device.is_cuda() && cuda_devices().empty()) GTEST_SKIP() << "no GPU";
+  for (const auto& [options, reach] : {std::pair(causal(), 400), {window(-1, -1), 150}, {causal(), 0}}) {
+    SCOPED_TRACE(reach);
+    Call call = call_with_selected_keys(options, reach);
+    if (device.is_cuda()) call.move_to(device);
+    call.forward();
+    call.backward();
+    call.move_to(Device::cpu());
+    call.expect_results_of_the_formula();
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, SelectedKeysTest, ::testing::Values(Device::Type::kCpu, Device::Type::kCuda),
+                         [](const auto& test) { return test.param == Device::Type::kCpu ? "cpu" : "gpu"; });
 
 TEST(FlashAttention, DoesEmptyWorkWithoutScratch) {
   for (const bool has_sink : {false, true}) {
@@ -322,6 +383,20 @@ TEST(FlashAttention, RefusesBadArguments) {
         call.used_q = ints({1, 1});
       },
       -1);
+}
+
+TEST(FlashAttention, RefusesBadSelectedKeys) {
+  const auto selecting = [](const Dims& shape, std::int64_t reach, std::int64_t window_left = -1) {
+    return [=](Call& call) {
+      call.indices = dirty(shape, DType::kInt32);
+      call.reach = reach;
+      call.options.window_left = window_left;
+    };
+  };
+  expect_refusal<ValueError>("only in a packed batch", selecting({4, 2}, 4));
+  expect_refusal<ValueError>("without a left window", selecting({4, 2}, 4, 3), -1);
+  expect_refusal<ValueError>("indices has shape", selecting({3, 2}, 4), -1);
+  expect_refusal<ValueError>("reach", selecting({4, 2}, -1), -1);
 }
 
 TEST(FlashAttention, RefusesResultsThatOverlap) {

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import csa_cases
+import foveal
 from flash_cases import dense, packed
 from foveal.layers._striped_attention import merge_attention
-from harness import BF16
+from harness import BF16, int32
 from latent_cases import loss, mla, topk
 from layer_cases import KINDS, assert_near, full_step, make_layer, padded_batch
 
@@ -51,6 +52,12 @@ def test_selection(keys, count):
     torch.manual_seed(0)
     case = topk("cpu", 9, keys, count, dtype=BF16)
     assert torch.equal(case.map(torch.Tensor.cuda).forward().cpu(), case.forward())
+
+
+def test_causal_ranges():
+    offsets = int32([2, 9, 9, 700, 650, 2900], "cpu")
+    moved = foveal.causal_ranges(offsets.cuda(), 3000)
+    torch.testing.assert_close(moved, foveal.causal_ranges(offsets, 3000), check_device=False)
 
 
 def test_merge():

@@ -19,6 +19,8 @@ PORTABLE_ARCHS ?= sm_80 sm_86 sm_89 sm_100 sm_120
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# Packages are installed without bytecode. If Python may not keep it, each process of each test compiles PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell find bindings cmake examples include kernels src tests -name '*.[ch]pp' -o -name '*.cuh')
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 

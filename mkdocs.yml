@@ -30,6 +30,7 @@ nav:
       - reference/attention.md
       - reference/traced-functions.md
       - reference/mla.md
+      - reference/sparse.md
       - reference/indexer.md
       - reference/layer.md
       - reference/csa.md

@@ -23,6 +23,8 @@
   X(count_mask_pairs) \
   X(mla_attention_forward) \
   X(mla_attention_backward) \
+  X(sparse_attention_forward) \
+  X(sparse_attention_backward) \
   X(causal_ranges) \
   X(indexer_topk) \
   X(indexer_target) \

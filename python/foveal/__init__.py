@@ -28,6 +28,7 @@ from foveal.ops._operator import attention_operators
 from foveal.parallel.context_attention import context_parallel_attention
 from foveal.parallel.context_plan import ContextPlan
 from foveal.runtime import kernel_stats
+from foveal.sparse import sparse_attention
 from foveal.variants.mask import Mask
 
 from foveal import _released  # noqa: F401  # isort: skip (it adds names to the modules above)
@@ -67,4 +68,5 @@ __all__ = [
     "runtime",
     "scaled_dot_product_attention",
     "shard_tokens",
+    "sparse_attention",
 ]

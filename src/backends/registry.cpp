@@ -10,6 +10,7 @@
 #include "backends/cpu/matmul.hpp"
 #include "backends/cpu/mla_attention.hpp"
 #include "backends/cpu/rowwise.hpp"
+#include "backends/cpu/sparse_attention.hpp"
 #include "backends/gpu/mask.hpp"
 #include "backends/gpu/matmul.hpp"
 #include "backends/gpu/rowwise.hpp"
@@ -87,6 +88,16 @@ Operation<ops::MlaAttentionGradProblem> operation() {
           {{"hopper", kOnHopper, hopper::plan_mla_backward, hopper::mla_backward},
            {"portable", kOnGpu, portable::plan_mla_backward, portable::mla_backward},
            {"cpu", kOnCpu, cpu::mla_attention_backward}}};
+}
+
+template <>
+Operation<ops::SparseAttentionProblem> operation() {
+  return {"sparse_attention_forward", {{"cpu", kOnCpu, cpu::sparse_attention_forward}}};
+}
+
+template <>
+Operation<ops::SparseAttentionGradProblem> operation() {
+  return {"sparse_attention_backward", {{"cpu", kOnCpu, cpu::sparse_attention_backward}}};
 }
 
 template <>
@@ -224,6 +235,8 @@ template void run(const Context&, Device, const ops::FlashAttentionProblem&);
 template void run(const Context&, Device, const ops::FlashAttentionGradProblem&);
 template void run(const Context&, Device, const ops::MlaAttentionProblem&);
 template void run(const Context&, Device, const ops::MlaAttentionGradProblem&);
+template void run(const Context&, Device, const ops::SparseAttentionProblem&);
+template void run(const Context&, Device, const ops::SparseAttentionGradProblem&);
 template void run(const Context&, Device, const ops::IndexerTopkProblem&);
 template void run(const Context&, Device, const ops::IndexerTargetProblem&);
 template void run(const Context&, Device, const ops::IndexerLossProblem&);

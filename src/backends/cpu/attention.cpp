@@ -33,7 +33,7 @@ struct ScoreTiles {
   ScoreTiles(Arena& arena, const Attention& attention, int most_rows, const ops::ScoreInputGrads* grads)
       : attention(attention),
         variant(arena, attention, most_rows, grads),
-        keys(arena, attention.indices),
+        keys(arena, attention.indices, attention.block_size),
         rows(arena.array<RowIndex>(most_rows)),
         starts(arena.array<std::int32_t>(most_rows)),
         ends(arena.array<std::int32_t>(most_rows)),
@@ -50,7 +50,7 @@ struct ScoreTiles {
   void start(const AttentionTask& new_task) {
     task = new_task;
     row_count = task.block->rows();
-    keys.select(task.block->first_token, task.block->keys);
+    keys.select(task.block->first_token, task.block->keys, task.kv_head);
     const HeadValues values = attention.scores.head_values();
     for (int i = 0; i < row_count; ++i) {
       rows[i] = task.row(i);

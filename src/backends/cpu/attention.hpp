@@ -42,6 +42,7 @@ struct Attention {
   std::int64_t kv_heads = 1;
   std::vector<TokenKeys> tokens;
   std::optional<TensorView> indices;  // [T,K]: of its range, a token sees only these
+  int block_size = 0;                 // if not 0, the indices are of blocks: see `KeyList`
   Rows q;
   Rows k;
   Rows v;  // absent if the value is the start of the key

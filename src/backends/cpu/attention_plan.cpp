@@ -61,7 +61,8 @@ void link_blocks(std::vector<QueryBlock>& blocks) {
 
 double forward_operations(const Attention& attention, const QueryBlock& block) {
   constexpr std::int64_t kKeysWorthLoadingARow = 16;
-  const std::int64_t keys = attention.indices ? attention.indices->size(1) : block.keys.size();
+  const std::int64_t keys =
+      attention.indices ? attention.indices->size(-1) * std::max(attention.block_size, 1) : block.keys.size();
   return 2.0 * block.rows() * static_cast<double>(keys + kKeysWorthLoadingARow) *
          (attention.q.width() + attention.out.width());
 }

@@ -38,18 +38,23 @@ inline KeyRange range_of(const ops::VisibleKeys& keys, std::int64_t query, std::
 
 class KeyList {
  public:
-  /// `indices` is contiguous int32 [T,K], or absent.
-  KeyList(Arena& arena, const std::optional<TensorView>& indices)
+  /// `indices` is contiguous int32 [T,K], or absent. With a `block_size` it is [T, 1 or Hk, K], and names
+  /// blocks, which are counted from the start of a query's range and are taken once however often they are
+  /// named.
+  KeyList(Arena& arena, const std::optional<TensorView>& indices, int block_size = 0)
       : indices_(indices ? indices->data_as<std::int32_t>() : nullptr),
-        slot_count_(indices ? static_cast<int>(indices->size(1)) : 0),
+        slot_count_(indices ? static_cast<int>(indices->size(-1)) : 0),
+        selections_(block_size != 0 ? indices->size(1) : 1),
+        block_size_(block_size),
         slots_(arena.array<Slot>(slot_count_)) {}
 
   /// Becomes `range`, or with indices those of the query's that lie in `range`.
-  void select(std::int64_t query, KeyRange range) {
+  void select(std::int64_t query, KeyRange range, std::int64_t kv_head = 0) {
     first_key_ = range.begin;
     size_ = range.size();
     if (indices_ == nullptr) return;
-    const std::int32_t* row = indices_ + query * slot_count_;
+    const std::int32_t* row = indices_ + (query * selections_ + kv_head % selections_) * slot_count_;
+    if (block_size_ != 0) return select_blocks(row, range);
     size_ = 0;
     for (int column = 0; column < slot_count_; ++column) {
       if (range.begin <= row[column] && row[column] < range.end) slots_[size_++] = {row[column], column};
@@ -58,8 +63,11 @@ class KeyList {
   }
 
   int size() const { return size_; }
-  int key(int position) const { return indices_ != nullptr ? slots_[position].key : first_key_ + position; }
-  /// The slot that named the key, or without indices the key itself.
+  int key(int position) const {
+    if (block_size_ != 0) return slots_[position / block_size_].key + position % block_size_;
+    return indices_ != nullptr ? slots_[position].key : first_key_ + position;
+  }
+  /// The slot that named the key, or without indices the key itself. It is not for blocks.
   int column(int position) const { return indices_ != nullptr ? slots_[position].column : key(position); }
 
   /// Calls `visit(position, count)` for one tile of the list after another. The first lacks `skipped` keys.
@@ -78,8 +86,24 @@ class KeyList {
     }
   };
 
+  // Leaves the first key of each block in `slots_`. Only the last block can be cut short.
+  void select_blocks(const std::int32_t* row, KeyRange range) {
+    const int blocks = ceil_div(range.size(), block_size_);
+    Slot* end = slots_;
+    for (int column = 0; column < slot_count_; ++column) {
+      if (0 <= row[column] && row[column] < blocks)
+        *end++ = {range.begin + row[column] * block_size_, column};
+    }
+    std::sort(slots_, end);
+    end = std::unique(slots_, end, [](Slot a, Slot b) { return a.key == b.key; });
+    const auto count = static_cast<int>(end - slots_);
+    size_ = count == 0 ? 0 : (count - 1) * block_size_ + std::min(block_size_, range.end - end[-1].key);
+  }
+
   const std::int32_t* indices_;
   int slot_count_;
+  std::int64_t selections_;
+  int block_size_;
   Slot* slots_;
   int first_key_ = 0;
   int size_ = 0;

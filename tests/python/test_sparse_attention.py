@@ -1,0 +1,157 @@
+"""Grouped-query attention on selected blocks."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import foveal
+from harness import BF16, FP16, LAYOUTS, NAN, assert_identical, assert_zero, int32, no_kernel_work
+from latent_cases import RANGES
+from sparse_cases import selected_keys, sparse
+
+
+@pytest.fixture
+def device(dirty_memory):
+    torch.manual_seed(0)
+    return "cpu"
+
+
+@pytest.mark.parametrize(("block_size", "slots"), [(1, 90), (3, 20), (4, 32), (16, 5), (50, 3), (128, 2)])
+@pytest.mark.parametrize("by_head", [False, True])
+def test_block_sizes(device, block_size, slots, by_head):
+    sparse(device, 70, 300, slots, block_size, by_head=by_head).check()
+
+
+@pytest.mark.parametrize("ranges", RANGES)
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 12), (64, 2)])
+def test_ranges_and_sinks(device, ranges, block_size, slots):
+    sparse(device, 150, 220, slots, block_size, ranges=ranges, by_head=True, sink=True, dlse=True).check()
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (3, 3), (12, 1), (40, 2)])
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 12), (64, 2)])
+def test_heads(device, heads, block_size, slots):
+    sparse(device, 40, 150, slots, block_size, heads=heads, by_head=True).check()
+
+
+@pytest.mark.parametrize(("widths", "dtype"), [((256, 256), BF16), ((128, 128), FP16), ((40, 24), BF16)])
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 20), (128, 2)])
+def test_widths_and_dtypes(device, widths, dtype, block_size, slots):
+    sparse(device, 30, 260, slots, block_size, heads=(12, 1), widths=widths, dtype=dtype).check()
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3, 2.0])
+def test_scales(device, scale):
+    sparse(device, 30, 100, 10, 4, softmax_scale=scale).check()
+
+
+def test_more_queries_than_keys(device):
+    sparse(device, 90, 40, 6, 4, sink=True, dlse=True).check()
+
+
+def test_an_infinite_sink_takes_everything(device):
+    case = sparse(device, 20, 60, 8, 4, sink=True)
+    case.inputs["learnable_sink"][:2] = torch.tensor([math.inf, -math.inf])
+    assert_zero(out=case.check()["out"][:, 0])
+
+
+@pytest.mark.parametrize("block_size", [4, 64])
+def test_keys_that_no_query_sees_may_hold_anything(device, block_size):
+    case = sparse(device, 4, 300, 2, block_size, ranges="random", deterministic=True)
+    expected = case.run()
+    options = {name: case.options[name] for name in ("block_size", "starts", "ends")}
+    unseen = ~selected_keys(case.options["indices"], 300, **options)[0].any(0)
+    case.inputs["k"][unseen] = case.inputs["v"][unseen] = NAN
+    assert_identical(case.run(), expected)
+
+
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 30), (64, 3)])
+def test_a_row_depends_only_on_its_own_keys(device, block_size, slots):
+    """Not on the other queries, on the packing, or on the order and the repeats of its indices."""
+    case = sparse(device, 200, 200, slots, block_size, by_head=True)
+    whole = case.forward()
+    q, k, v = case.inputs.values()
+    rows = slice(150, 153)
+    indices = case.options["indices"][rows]
+    part = case.function(
+        q[rows],
+        *(torch.cat([x[:7], x]) for x in (k, v)),
+        torch.cat([indices.flip(2), indices], 2),
+        block_size=block_size,
+        starts=int32([7] * 3, device),
+        ends=int32([158, 159, 160], device),
+    )
+    assert all(torch.equal(found, expected[rows]) for found, expected in zip(part, whole, strict=True))
+
+
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 12), (64, 2)])
+def test_deterministic(device, block_size, slots):
+    case = sparse(device, 200, 200, slots, block_size, sink=True, deterministic=True)
+    assert_identical(case.run(), case.check())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(device, layout):
+    case = sparse(device, 20, 50, 6, 4, by_head=True, ranges="random", deterministic=True)
+    assert_identical(case.map(LAYOUTS[layout]).run(), case.run())
+
+
+@pytest.mark.parametrize("sizes", [(0, 9, 3), (5, 0, 3), (5, 9, 0), (0, 0, 0)])
+def test_empty_work(device, sizes):
+    case = sparse(device, *sizes, 4, sink=True, dlse=True)
+    with no_kernel_work():
+        results = case.run()
+    assert_zero(**{name: results[name] for name in ("out", "dq", "dk", "dv")})
+    assert torch.equal(results["lse"], case.inputs["learnable_sink"].expand(sizes[0], -1))
+    torch.testing.assert_close(results["dlearnable_sink"], case.upstream["lse"].sum(0))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"block_size": 0}, ValueError, "block_size"),
+        ({"block_size": 129}, ValueError, "block_size"),
+        ({"softmax_scale": math.inf}, ValueError, "softmax_scale"),
+        ({"indices": torch.zeros(5, 3, dtype=torch.int64)}, TypeError, "indices"),
+        ({"indices": torch.zeros(4, 3, dtype=torch.int32)}, ValueError, "indices"),
+        ({"indices": torch.zeros(5, 8, 3, dtype=torch.int32)}, ValueError, "indices"),
+        ({"k": torch.zeros(9, 3, 64), "v": torch.zeros(9, 3, 64)}, ValueError, "divisor"),
+        ({"v": torch.zeros(8, 2, 64)}, ValueError, "v has shape"),
+        ({"ends": torch.zeros(4, dtype=torch.int32)}, ValueError, "ends"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    case = sparse("cpu", 5, 9, 3)
+    with pytest.raises(error, match=message):
+        foveal.sparse_attention(**case.inputs | case.options | change)
+
+
+def test_compiles_as_one_graph(device, compiler):
+    case = sparse(device, 20, 50, 6, 4, ranges="random", sink=True, dlse=True, deterministic=True)
+    compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_identical(case.run(compiled), case.run())
+
+
+def test_opcheck():
+    case = sparse("cpu", 6, 9, 3, 2, by_head=True)
+    inputs = [x.clone().requires_grad_() for x in case.inputs.values()]
+    arguments = *inputs, case.options["indices"], None, None, None, 2, None, False
+    torch.library.opcheck(torch.ops.foveal.sparse_attention_forward, arguments)
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+def test_flops_count_the_visible_pairs(by_head):
+    case = sparse("cpu", 20, 50, 6, 4, widths=(16, 8), by_head=by_head, ranges="wild")
+    visible = selected_keys(keys=50, **case.options)
+    with FlopCounterMode(display=False) as counter:
+        case.run()
+    assert counter.get_total_flops() == visible.sum() * 8 // len(visible) * 2 * (4 * 16 + 3 * 8)
+
+
+def test_flops_without_values():
+    case = sparse("cpu", 20, 20, 2, 4, widths=(16, 8)).map(lambda x: x.to("meta"))
+    with FlopCounterMode(display=False) as counter:
+        case.forward()
+    assert counter.get_total_flops() == sum(min(t + 1, 8) for t in range(20)) * 8 * 2 * (16 + 8)

@@ -18,6 +18,7 @@ class _Options(TypedDict, total=False):
     softmax_scale: float | None
     learnable_sink: Tensor | None
     deterministic: bool
+    context: Any
 
 
 # fmt: off
@@ -49,6 +50,7 @@ def sparse_attention(
     learnable_sink: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    context: Any = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Grouped-query attention in which each query sees only the blocks of keys that it selects.
 
@@ -66,6 +68,9 @@ def sparse_attention(
         learnable_sink: [H], a logit that joins each softmax and has no value.
         deterministic: Gives the same bits from every run of the backward.
         return_lse: Also returns each softmax's log-sum-exp, which is differentiable.
+        context: A `ContextPlan`, whose ranks call this together. All tensors then have this rank's tokens,
+            and `starts` and `ends` count those of all ranks. Their default is the plan's causal documents.
+            Every rank gathers the whole of `k` and `v`.
 
     Returns:
         out [T, H, Dv] alone, or a tuple of it and lse, float32 [T, H].
@@ -81,6 +86,10 @@ def sparse_attention(
         assert out.shape == (100, 8, 64)
         ```
     """
+    if context is not None:
+        if not hasattr(context, "sparse_operands"):
+            raise TypeError(f"context must be a foveal.ContextPlan or None, got {type(context).__name__}")
+        k, v, starts, ends = context.sparse_operands(q, k, v, indices, starts, ends)
     out, lse = sparse.forward(
         *autocast(q, k, v), indices, starts, ends, learnable_sink, block_size, softmax_scale, deterministic
     )

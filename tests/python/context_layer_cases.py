@@ -1,8 +1,9 @@
-"""`AbsorbedMLA` under a `ContextPlan`, as the ranks of test_context_parallel.py run it."""
+"""Both layers under a `ContextPlan`, as the ranks of test_context_parallel.py run it."""
 
 import copy
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,11 +12,14 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
+import csa_cases
 import foveal
 from context_cases import ORDERS, plan_of
 from foveal.layers import tensor_parallel
-from harness import NAN, int32
-from layer_cases import CONFIG, full_step, gradients, make_layer, normal, step
+from foveal.ops.sharding import gathered
+from foveal.parallel.stages import Transfer
+from harness import NAN, int32, random
+from layer_cases import CONFIG, assert_near, full_step, gradients, make_layer, normal, step
 from parallel_cases import WAYS, assert_same_step, divided, groups, stacked
 
 MEAN = replace(CONFIG, indexer_loss_reduction="mean", deterministic=False)
@@ -30,10 +34,10 @@ def planned_step(layer, plan, hidden, dout, call=None, **options):
         layer if call is None else call, plan.shard(hidden, dim), plan.shard(dout, dim), context=plan, **own
     )
     foveal.flush_weight_grads(layer)
-    whole = {}
+    whole, sharded = {}, getattr(layer, "sharded_weights", {})
     for name, value in (results | gradients(layer)).items():
-        if name in layer.sharded_weights:
-            value = torch.cat(stacked(value, layer.tp.group).unbind(), layer.sharded_weights[name])
+        if name in sharded:
+            value = torch.cat(stacked(value, layer.tp.group).unbind(), sharded[name])
         is_by_token = name in ("out", "dhidden", "indices")
         whole[name] = (
             plan.gather(value, dim) if is_by_token else stacked(value, plan.ranks.group).float().sum(0)
@@ -80,8 +84,10 @@ def layers_with_every_argument(device):
 
 
 def layers_without_tokens(device):
-    for way in ("sparse", "warmup", "absorbed", "expanded"):
-        whole = make_layer(device, config=MEAN, **WAYS[way])
+    latent = [
+        make_layer(device, config=MEAN, **WAYS[way]) for way in ("sparse", "warmup", "absorbed", "expanded")
+    ]
+    for whole in (*latent, *(compressed_layer(device, kind) for kind in csa_cases.KINDS)):
         for shape in (0,), (1,), (2, 1), (0, 5):
             hidden, dout = normal(2, *shape, device=device)
             whole.zero_grad()
@@ -90,6 +96,84 @@ def layers_without_tokens(device):
             # With one key, some gradients are nothing but rounding, so no relative error holds them.
             tolerance = 1e-4 if device == "cpu" else 0.1
             torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, check_dtype=False)
+
+
+def compressed_layer(device, kind="sparse", **changes):
+    options = {"indexer_loss_reduction": "mean", "deterministic": False} | csa_cases.KINDS[kind] | changes
+    return csa_cases.make_layer(device, **options)
+
+
+def compressed_layers_in_every_order(device):
+    """Windows and blocks span several ranks, and documents end within a block."""
+    hidden, dout, offsets = packed(device)
+    for number, kind in enumerate(csa_cases.KINDS):
+        whole = compressed_layer(device, kind)
+        layer = copy.deepcopy(whole)
+        layer.config.delay_wgrad_compute = number % 2 == 0
+        for order in ORDERS:
+            plan = plan_of(79, causal=True, cu_seqlens=offsets, order=order)
+            compare(whole, layer, plan, hidden, dout, return_indices=whole.indexer is not None)
+        whole.config.sliding_window = layer.config.sliding_window = 100
+        plan, call = (
+            plan_of(23, causal=True, order=ORDERS[number]),
+            partial(checkpoint, layer, use_reentrant=False),
+        )
+        compare(whole, layer, plan, *normal(2, 3, 23, device=device), call)
+
+
+def compressed_layers_with_every_argument(device):
+    whole = compressed_layer(device, kv_quantize=None if device == "cuda" else "fp8")
+    plan, (hidden, dout) = plan_of(30, causal=True, order="zigzag"), normal(2, 2, 30, device=device)
+    positions = torch.randint(99, (2, 30), device=device)
+    indices = torch.randint(-1, 9, (2, 30, 3), device=device)
+    compare(whole, copy.deepcopy(whole), plan, hidden, dout, position_ids=positions, indices=indices)
+    mass = plan.gather(whole.captured_mass(plan.shard(hidden, 1), context=plan), 1)
+    torch.testing.assert_close(mass, whole.captured_mass(hidden), atol=1e-2, rtol=0)
+
+    whole.config.sliding_window += distributed.get_rank()
+    with pytest.raises(ValueError, match="differs in the window or the block"):
+        whole(plan.shard(hidden, 1), context=plan)
+
+
+def only_halos_and_visible_entries_are_sent(device):
+    rank, layer = distributed.get_rank(), compressed_layer(device, "heavy")
+    plan = plan_of(45 * distributed.get_world_size(), causal=True, order="contiguous")
+    with mock.patch.object(distributed, "all_to_all_single", wraps=distributed.all_to_all_single) as send:
+        layer(normal(45, device=device), context=plan)
+    received = [sum(call.args[2]) - call.args[2][rank] for call in send.call_args_list]
+    assert received == [0, 0, 5 * rank, 5 * (rank > 0)]  # Five blocks fill a share, and a window has six.
+
+
+def sparse_attention_in_every_order(device):
+    q, k, v, dout = (random(79, heads, 64, device=device) for heads in (4, 2, 2, 4))
+    indices, offsets = torch.randint(-1, 10, (79, 2, 3), dtype=torch.int32, device=device), packed(device)[2]
+    k[75:] = v[75:] = NAN
+
+    def results(q, k, v, dout, indices, **options):
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = foveal.sparse_attention(*leaves, indices, block_size=4, **options)
+        return dict(
+            zip(
+                ("out", "dq", "dk", "dv"),
+                (out.detach(), *torch.autograd.grad(out, leaves, dout)),
+                strict=True,
+            )
+        )
+
+    starts, ends = foveal.causal_ranges(offsets, 79)
+    expected = results(q, k, v, dout, indices, starts=starts, ends=ends)
+    for order in ORDERS:
+        plan = plan_of(79, causal=True, cu_seqlens=offsets, order=order)
+        own = [plan.shard(x, 0) for x in (q, k, v, dout, indices)]
+        assert_near(
+            {name: plan.gather(x, 0) for name, x in results(*own, context=plan).items()}, expected, q.dtype
+        )
+    errs = distributed.get_rank() == 0
+    with pytest.raises(ValueError, match="as plan.shard takes them" if errs else "refused its input"):
+        results(*own[:4], indices if errs else own[4], context=plan)
+    plan = plan_of(1, causal=True)
+    alone = results(*(plan.shard(x[:1], 0) for x in (q, k, v, dout, indices * 0)), context=plan)
+    torch.testing.assert_close(plan.gather(alone["out"], 0), v[:1].repeat_interleave(2, 1))
 
 
 def layers_raise_on_every_rank(device):
@@ -117,13 +201,14 @@ def layers_raise_on_every_rank(device):
 
 def layers_compile_whole(device):
     hidden, dout, offsets = packed(device)
-    for way in ("sparse", "expanded"):
-        whole = make_layer(device, config=MEAN, **WAYS[way])
+    latent = [make_layer(device, config=MEAN, **WAYS[way]) for way in ("sparse", "expanded")]
+    for whole in (*latent, compressed_layer(device), compressed_layer(device, "heavy")):
         layer = copy.deepcopy(whole)
         call = torch.compile(layer, fullgraph=True)
-        compare(whole, layer, plan_of(79, causal=True, cu_seqlens=offsets), hidden, dout, call)
+        order = "balanced" if isinstance(whole, foveal.AbsorbedMLA) else "contiguous"
+        compare(whole, layer, plan_of(79, causal=True, cu_seqlens=offsets, order=order), hidden, dout, call)
         with torch.compiler.set_stance("fail_on_recompile"):
-            plan = plan_of(79, causal=True, cu_seqlens=int32([0, 2, 9, 60, 75], device))
+            plan = plan_of(79, causal=True, cu_seqlens=int32([0, 2, 9, 60, 75], device), order=order)
             compare(whole, layer, plan, hidden, dout, call)
 
 
@@ -143,13 +228,47 @@ def layers_with_tensor_parallelism(device):
         torch.testing.assert_close(
             layer(own, context=plan)[0], expected, atol=1e-4 if device == "cpu" else 0.1, rtol=0
         )
+    for kind in csa_cases.KINDS:
+        compressed = compressed_layer(device, kind)
+        layer = foveal.parallelize(copy.deepcopy(compressed), mesh, sequence_parallel=True)
+        expected = full_step(compressed, hidden, dout, cu_seqlens=offsets)
+        own = [plan.shard(x, 0).chunk(2)[mesh.get_local_rank()] for x in (hidden, dout, expected["out"])]
+        assert_near({"out": step(layer, *own[:2], context=plan)["out"]}, {"out": own[2]}, hidden.dtype)
+        for name, grad in gradients(layer).items():
+            (placement,), exact = grad.placements, expected[name]
+            exact = exact.chunk(2, placement.dim)[mesh.get_local_rank()] if placement.is_shard() else exact
+            assert_near(
+                {name: stacked(grad.to_local(), plan.ranks.group).sum(0)}, {name: exact}, hidden.dtype
+            )
     with pytest.raises(ValueError, match=r"plan\.shard|refused its input"):
         divided(whole, 1, 2)(hidden if distributed.get_rank() == 3 else plan.shard(hidden, 0), context=plan)
+
+
+def alone_on_nccl(device):
+    """A group of one rank sends nothing, so the transfer and the check are also started directly."""
+    plan, rows = plan_of(30, causal=True), random(30, 2, 4, 64, device=device)
+    assert plan.ranks.exchange([3, 4]) == [[3, 4]]
+    several = SimpleNamespace(size=2, group=plan.ranks.group)
+    for count in (30, 0):
+        (arrived,) = Transfer(several, [rows[:count]], [count], [count]).wait()
+        assert torch.equal(arrived.transpose(0, 1), rows[:count])
+
+    mesh, (hidden, dout) = init_device_mesh(device, (1,)), normal(2, 2, 30, device=device)
+    for whole in make_layer(device, config=MEAN), compressed_layer(device):
+        expected = full_step(whole, hidden, dout)
+        layer = foveal.parallelize(copy.deepcopy(whole), mesh, sequence_parallel=True)
+        layer.zero_grad()
+        actual = full_step(layer, hidden, dout, context=plan)
+        assert_same_step({name: gathered(x) for name, x in actual.items()}, expected, hidden.dtype)
 
 
 LAYER_CASES = (
     layers_in_every_way,
     layers_with_every_argument,
+    compressed_layers_in_every_order,
+    compressed_layers_with_every_argument,
+    only_halos_and_visible_entries_are_sent,
+    sparse_attention_in_every_order,
     layers_without_tokens,
     layers_raise_on_every_rank,
 )

@@ -1,8 +1,8 @@
 """Runs cases in real processes that talk over Gloo on the loopback. With CUDA, they share one GPU."""
 
-import importlib
 import multiprocessing
 import os
+import pkgutil
 import tempfile
 import time
 import traceback
@@ -22,12 +22,12 @@ multiprocessing.set_forkserver_preload(
 )
 
 
-def run_on_ranks(cases, ranks, device, seconds=180):
+def run_on_ranks(cases, ranks, device, seconds=180, backend="gloo"):
     """Starts the ranks once, and calls each of `cases`, {name: function}, as `function(device)` in them all.
 
     The functions are pickled, so they are those of a module, or partials of them. `cases` may also be the
-    name of a module that has them as `CASES`, which then only the ranks import. The first failure stops the
-    run, since the ranks are then out of step, and ranks that hang are killed after `seconds`.
+    name of a module that has them as `CASES`, or "module:NAME", which then only the ranks import. The first
+    failure stops the run, since the ranks are then out of step. Ranks that hang are killed after `seconds`.
     """
     __tracebackhide__ = True
     context = multiprocessing.get_context("forkserver" if device == "cpu" else "spawn")
@@ -35,7 +35,9 @@ def run_on_ranks(cases, ranks, device, seconds=180):
     with tempfile.TemporaryDirectory() as directory, mock.patch.dict(os.environ, environment):
         reports = [Path(directory, str(rank)) for rank in range(ranks)]
         processes = [
-            context.Process(target=_run_rank, args=(cases, rank, ranks, device, reports[rank]), daemon=True)
+            context.Process(
+                target=_run_rank, args=(cases, rank, ranks, device, reports[rank], backend), daemon=True
+            )
             for rank in range(ranks)
         ]
         for process, report in zip(processes, reports, strict=True):
@@ -54,7 +56,7 @@ def run_on_ranks(cases, ranks, device, seconds=180):
         pytest.fail("\n".join(f"rank {rank} {text}" for rank, text in enumerate(outcomes)), pytrace=False)
 
 
-def _run_rank(cases, rank, ranks, device, report):
+def _run_rank(cases, rank, ranks, device, report, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     # What the `dirty_memory` fixture does.
@@ -64,10 +66,10 @@ def _run_rank(cases, rank, ranks, device, report):
         torch.cuda.set_device(0)
     store = distributed.FileStore(str(report.with_name("store")), ranks)
     distributed.init_process_group(
-        "gloo", store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
+        backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)
     )
     if isinstance(cases, str):
-        cases = importlib.import_module(cases).CASES
+        cases = pkgutil.resolve_name(cases if ":" in cases else f"{cases}:CASES")
     for name, case in cases.items():
         report.write_text(f"did not finish {name!r}")
         torch.manual_seed(0)

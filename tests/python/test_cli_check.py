@@ -119,7 +119,11 @@ def layouts_pass_and_fail(words, device):
 
 
 def test_on_two_ranks(device):
-    run_on_ranks({"layouts": partial(layouts_pass_and_fail, ["tp_group", "cp_group, sparse"])}, 2, device)
+    run_on_ranks(
+        {"layouts": partial(layouts_pass_and_fail, ["tp_group", "cp_group, sparse", "ContextPlan"])},
+        2,
+        device,
+    )
 
 
 @pytest.mark.long

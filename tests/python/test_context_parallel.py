@@ -10,7 +10,12 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import foveal
 from context_cases import CASES, ORDERS, compiles_whole, inductor_keeps_the_ranks_in_step
-from context_layer_cases import LAYER_CASES, layers_compile_whole, layers_with_tensor_parallelism
+from context_layer_cases import (
+    LAYER_CASES,
+    alone_on_nccl,
+    layers_compile_whole,
+    layers_with_tensor_parallelism,
+)
 from foveal.parallel import orders
 from foveal.parallel.visibility import Visibility
 from harness import int32
@@ -155,6 +160,10 @@ def test_refusals_on_one_rank():
 def test_against_one_process(device, ranks):
     more = {2: LAYER_CASES, 3: [], 4: [*LAYER_CASES, layers_with_tensor_parallelism]}[ranks]
     run_on_ranks(CASES | {case.__name__: case for case in more}, ranks, device, seconds=400)
+
+
+def test_one_rank_on_nccl(gpu):
+    run_on_ranks({"alone": alone_on_nccl}, 1, gpu, backend="nccl")
 
 
 @pytest.mark.long

@@ -546,6 +546,12 @@ def latent_attention_and_the_indexer(tp, device):
             arguments = foveal.mla_attention, inputs, {"q": of_q, "kv": of_kv}, mesh, ("out", "lse")
             assert same_on_dtensors(*arguments, **options) == of_q
             lse = foveal.mla_attention(**inputs, **options)[1]
+            placed = distribute_tensor(inputs["q"], mesh, of_q), distribute_tensor(inputs["kv"], mesh, of_kv)
+            actual, expected = (
+                foveal.mla_attention(*each, **options, return_max_logits=True)[2]
+                for each in (placed, (inputs["q"], inputs["kv"]))
+            )
+            torch.testing.assert_close(actual.full_tensor(), expected)
 
             def loss(index_q, **named):
                 target = inputs["q"], inputs["kv"], lse  # noqa: B023

@@ -187,5 +187,6 @@ def on_a_mesh(device):
         assert_near(whole, expected, batch.dtype)
 
 
-def test_tensor_parallelism(device):
-    run_on_ranks({"on a mesh": on_a_mesh}, 2, device)
+def test_tensor_parallelism():
+    """DTensor's own collectives are coalesced ones, in which Gloo crashes on a GPU's tensors."""
+    run_on_ranks({"on a mesh": on_a_mesh}, 2, "cpu")

@@ -9,7 +9,7 @@ from torch import Tensor
 from foveal.delay.handle import MicrobatchHandle
 from foveal.delay.linear import project
 from foveal.key_selection import causal_ranges
-from foveal.ops import core
+from foveal.ops import core, csa_core
 from foveal.ops._operator import autocast
 from foveal.ops.sharding import is_dtensor
 from foveal.parallel.layout import Layout
@@ -109,6 +109,16 @@ class Batch:
     def all_index_keys(self, keys: Tensor) -> Tensor:
         """The same for the indexer's keys."""
         return keys
+
+    def entry_ranges(self, ratio: int) -> core.Keys:
+        """The slots of the blocks of `ratio` tokens that are complete at each token."""
+        return csa_core.entry_ranges(self.causal, ratio)
+
+    def pool_blocks(
+        self, pool: Callable[..., Tensor], inputs: tuple[Tensor, ...], ratio: int, reach: int
+    ) -> Tensor:
+        """The entries that `entry_ranges` count. A pool has the `reach` tokens up to the end of its block."""
+        return pool(*inputs, self.causal)
 
     def choose(self, select: Callable[[], Tensor], visible: core.Keys) -> Tensor:
         """The selection among the `visible` keys. A model may replay one, and not call `select`."""

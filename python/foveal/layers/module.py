@@ -41,6 +41,8 @@ class Layer(DelayingModule):
     # The fields of the configuration that tensor parallelism divides.
     _DIVIDED_SIZES: ClassVar[tuple[str, ...]] = ("num_attention_heads",)
 
+    _PLANNED_BATCH: ClassVar[type[PlannedBatch]] = PlannedBatch
+
     config: Any
     linear_proj: Any
     rope: Any
@@ -179,7 +181,7 @@ class Layer(DelayingModule):
             arguments = hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope, layout
             batch: Batch
             if plan is not None:
-                batch = PlannedBatch(plan, *arguments)
+                batch = self._PLANNED_BATCH(plan, *arguments)
             elif self.cp.size > 1:
                 batch = StripedBatch(self.cp, global_length, *arguments)
             else:

@@ -63,13 +63,14 @@ _FLASH, _FLASH_VARIANT, _FLASH_BACKWARD = (
 _KEYS = {"indices": "t.", "starts": "t", "ends": "t"}
 _INDEXER = {"index_q": "t..", "index_k": "s.", "weights": "t."} | _KEYS
 
+_LATENT = {"q": "th.", "kv": "s.", "learnable_sink": "h"} | _KEYS
+
 RULES = {
     "flash_attention_forward": _FLASH,
     "flash_attn_variant_forward": _FLASH_VARIANT,
     "flash_attention_backward": _FLASH_BACKWARD,
-    "mla_attention_forward": Rule(
-        "q", {"q": "th.", "kv": "s.", "learnable_sink": "h"} | _KEYS, ("th.", "th")
-    ),
+    "mla_attention_forward": Rule("q", _LATENT, ("th.", "th")),
+    "mla_attention_forward_with_max": Rule("q", _LATENT, ("th.", "th", _MAXIMA)),
     # The indexer sums over its heads before it selects or normalises, so a rank needs all of a query's.
     "indexer_topk": Rule("index_q", _INDEXER, ("t.",), divides_queries=True),
     "indexer_loss_forward": Rule(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from foveal.flash_attention import WindowSize
+from foveal.key_selection import causal_ranges
 from foveal.ops._operator import check_count
 from foveal.parallel import gathering
 from foveal.parallel.agreement import agree, sharing_refusals
@@ -122,6 +123,30 @@ class ContextPlan:
             dim = token_axis(x, dim)
         arguments = x, self.handle, dim, self.length, x.requires_grad and torch.is_grad_enabled()
         return call_on_all_ranks(self.schedule, gathering.gather, *arguments)
+
+    def sparse_operands(
+        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, starts: Tensor | None, ends: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For `sparse_attention`: the keys and values of all ranks, and the ranges of this rank's queries."""
+        with sharing_refusals(self.schedule.checked_ranks):
+            if not self.schedule.visibility.is_causal:
+                raise ValueError(
+                    "sparse_attention needs a plan with causal=True, and without a window or a mask"
+                )
+            tokens = self.positions.shape[0]
+            for name, x in ("q", q), ("indices", indices), ("starts", starts), ("ends", ends):
+                if x is not None and x.shape[token_axis(x, 0)] != tokens:
+                    raise ValueError(
+                        f"{name} has shape {list(x.shape)}; expected this rank's {tokens} tokens along "
+                        "axis 0, as plan.shard takes them"
+                    )
+        k, v = self.gather(k, 0), self.gather(v, 0)
+        whole = torch.arange(2, dtype=torch.int32, device=q.device) * self.length
+        ranges = causal_ranges(
+            whole if self.cu_seqlens is None else self.cu_seqlens.to(q.device), self.length
+        )
+        first, last = (self.shard(each, 0) for each in ranges)
+        return k, v, first if starts is None else starts, last if ends is None else ends
 
     def __repr__(self) -> str:
         return (

@@ -71,11 +71,14 @@ class Schedule:
 
     def __init__(self, ranks: Ranks, visibility: Visibility, owners: np.ndarray, stage_keys: int) -> None:
         self.ranks, self.visibility, self.checks = ranks, visibility, True
-        self._owners = owners
+        self.owners = owners
         by_rank = np.argsort(owners, kind="stable")
         self.positions = np.split(by_rank, np.cumsum(np.bincount(owners, minlength=ranks.size))[:-1])
         self.longest = max(map(len, self.positions))
         self.has_empty_rank = ranks.size > 1 and min(map(len, self.positions)) == 0
+        # Of consecutive tokens on this rank. It is rounded up, so that few new plans recompile a graph.
+        self.most_runs = 1 << int(np.count_nonzero(np.diff(self.positions[ranks.rank]) > 1)).bit_length()
+        self.halos: dict[tuple, Any] = {}  # which `foveal.parallel.halos` plans on first use
         self._places: dict[torch.device, Tensor] = {}
         self.real = visibility.real(self.positions[ranks.rank])
         self._queries = self.positions[ranks.rank][self.real]
@@ -134,7 +137,7 @@ class Schedule:
     def places(self, device: torch.device) -> Tensor:
         """Where each token is if the ranks' shares are padded to the longest, and put end to end."""
         if device not in self._places:
-            places = np.empty(len(self._owners), np.int64)
+            places = np.empty(len(self.owners), np.int64)
             for rank, positions in enumerate(self.positions):
                 places[positions] = rank * self.longest + np.arange(len(positions))
             self._places[device] = torch.from_numpy(places).to(device)
@@ -147,12 +150,12 @@ class Schedule:
 
     def _remote_keys(self, rank: int) -> np.ndarray:
         """The keys of other ranks that `rank` sees, in the order of their ranks."""
-        seen = self.visibility.keys_seen(self.positions[rank], np.arange(len(self._owners)))
-        keys = np.flatnonzero(seen & (self._owners != rank))
-        return keys[np.argsort(self._owners[keys], kind="stable")]
+        seen = self.visibility.keys_seen(self.positions[rank], np.arange(len(self.owners)))
+        keys = np.flatnonzero(seen & (self.owners != rank))
+        return keys[np.argsort(self.owners[keys], kind="stable")]
 
     def _counts(self, keys: np.ndarray) -> list[int]:
-        return np.bincount(self._owners[keys], minlength=self.ranks.size).tolist()
+        return np.bincount(self.owners[keys], minlength=self.ranks.size).tolist()
 
     def _own_stage(self, number: int, is_chosen: np.ndarray) -> Stage:
         rows = np.flatnonzero(is_chosen)

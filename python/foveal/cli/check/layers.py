@@ -30,7 +30,7 @@ class Layout(NamedTuple):
 
     layer: Any
     call: Callable[..., Any]  # the layer, or a wrapper around it
-    tokens: slice = slice(None)  # this rank's
+    tokens: slice | Tensor = slice(None)  # this rank's
     token_group: Any = None  # the ranks that have the others
     is_striped: bool = False  # The loss, the weights' gradients and the selection are of `tokens` too.
     factor: float | None = None  # on the gradients of a data-parallel rank. The mean is 1.
@@ -159,6 +159,17 @@ def _striped(build: Build, device: torch.device) -> Layout:
     return Layout(layer, layer, slice(world.rank(), None, world.size()), world, is_striped=True)
 
 
+def _planned(build: Build, device: torch.device) -> Layout:
+    world, layer = distributed.group.WORLD, build()
+    offsets = torch.tensor([0, *_LENGTHS], device=device).cumsum(0)
+    plan = foveal.ContextPlan(world, sum(_LENGTHS), causal=True, cu_seqlens=offsets, device=device)
+
+    def call(own: Tensor, _: Tensor, **options: Any) -> Any:
+        return layer(own, context=plan, **options)
+
+    return Layout(layer, call, plan.positions, world, is_striped=True)
+
+
 def _by_tp_group(build: Build, device: torch.device) -> Layout:
     layer = build(tp_group=_mesh(device)["tp"].get_group())
     return Layout(layer, layer)
@@ -210,6 +221,26 @@ def _flash_on_dtensors(trial: Trial) -> Shares:
     return trial.compare(function, formula, operations.flash_inputs(trial, heads=2 * _tensor_ranks()))
 
 
+def _flash_in_stages(trial: Trial) -> Shares:
+    inputs = operations.flash_inputs(trial)
+    length = min(x.shape[1] for x in inputs.values())
+    options: dict[str, Any] = {"causal": True, "max_remote_keys": length // 2, "device": trial.device}
+    plan = foveal.ContextPlan(distributed.group.WORLD, length, **options)
+
+    def function(**inputs: Tensor) -> Tensors:
+        q, k, v = (plan.shard(plan.ranks.fan_out(x), 1) for x in inputs.values())
+        out, lse = foveal.context_parallel_attention(q, k, v, plan, return_lse=True)
+        return {"out": whole(out, 1), "lse": whole(lse, 2)}
+
+    def whole(own: Tensor, dim: int) -> Tensor:
+        zeros = own.new_zeros(*own.shape[:dim], length, *own.shape[dim + 1 :])
+        return plan.ranks.sum(zeros.index_copy(dim, plan.positions, own))
+
+    causal = torch.ones(length, length, dtype=torch.bool, device=trial.device).tril()
+    formula = partial(operations.flash_formula, visible=causal)
+    return trial.compare(function, formula, {name: x[:, :length] for name, x in inputs.items()})
+
+
 _MLA, _V4 = partial(_check_layer, is_v4=False), partial(_check_layer, is_v4=True)
 _HEAVY = "heavily_compressed_attention"
 
@@ -227,6 +258,9 @@ _OF_GROUPS: dict[str, Check] = {
     "parallel: DDP, delayed gradients": partial(_MLA, arrange=_replicated, delay_wgrad_compute=True),
     "parallel: cp_group, sparse": partial(_MLA, arrange=_striped),
     "parallel: cp_group, expanded": partial(_MLA, arrange=_striped, index_topk=None, absorb=False),
+    "parallel: ContextPlan, attention": _flash_in_stages,
+    "parallel: ContextPlan, MLA": partial(_MLA, arrange=_planned),
+    "parallel: ContextPlan, V4": partial(_V4, arrange=_planned),
     "parallel: tp_group": partial(_MLA, arrange=_by_tp_group),
 }
 _OF_DTENSORS: dict[str, Check] = {

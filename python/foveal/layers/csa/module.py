@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from foveal.delay.linear import Linear
 from foveal.layers.batch import Batch
 from foveal.layers.csa.config import CSAConfig
+from foveal.layers.csa.planned import HaloBatch
 from foveal.layers.csa.steps import CompressorWeights, CSAWeights, captured_mass, compressor_steps, csa_steps
 from foveal.layers.module import Layer
 from foveal.layers.rotary import read_rope
 from foveal.layers.steps import IndexerWeights, indexer_steps
-from foveal.ops import core, csa_core
+from foveal.ops import core
+from foveal.parallel.context_plan import ContextPlan
 from foveal.parallel.ranks import ALONE, Ranks
 
 _HF_COMPRESSOR = {
@@ -78,7 +80,7 @@ class CompressedSparseAttention(Layer):
 
     Args:
         config: The layer's sizes and options.
-        cp_group, tp_group: None, or a group of one rank. This layer has no context or tensor parallelism.
+        cp_group, tp_group: None, or a group of one rank. For several, see `context` and `parallelize`.
         device: Where the weights are made.
         dtype: The weights' dtype. On a GPU, float32 weights need autocast.
 
@@ -132,6 +134,7 @@ class CompressedSparseAttention(Layer):
     }
 
     _DIVIDED_SIZES = ("num_attention_heads", "o_groups")
+    _PLANNED_BATCH = HaloBatch
 
     config: CSAConfig
 
@@ -146,7 +149,7 @@ class CompressedSparseAttention(Layer):
     ) -> None:
         super().__init__(config, CSAConfig, device)
         if (size := Ranks(cp_group, "cp_group").size) > 1:
-            raise ValueError(f"cp_group has {size} ranks, but this layer cannot divide its tokens among them")
+            raise ValueError(f"cp_group has {size} ranks, but this layer needs a ContextPlan instead")
         if (size := Ranks(tp_group, "tp_group").size) > 1:
             raise ValueError(f"tp_group has {size} ranks, but this layer needs foveal.parallelize instead")
         config = self.config
@@ -191,6 +194,7 @@ class CompressedSparseAttention(Layer):
         indices: Tensor | None = None,
         return_indices: Literal[False] = False,
         global_length: int | None = None,
+        context: ContextPlan | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     @overload
@@ -204,6 +208,7 @@ class CompressedSparseAttention(Layer):
         indices: Tensor | None = None,
         return_indices: Literal[True],
         global_length: int | None = None,
+        context: ContextPlan | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]: ...
 
     def forward(
@@ -216,13 +221,15 @@ class CompressedSparseAttention(Layer):
         indices: Tensor | None = None,
         return_indices: bool = False,
         global_length: int | None = None,
+        context: ContextPlan | None = None,
     ) -> tuple[Tensor, Tensor] | tuple[Tensor, Tensor, Tensor | None]:
         """Attends within each sequence.
 
-        The arguments and the results are those of `AbsorbedMLA.forward`, but it takes no `context`. A
-        selection holds entries instead of tokens, counted from the first entry of the query's own sequence.
+        The arguments and the results are those of `AbsorbedMLA.forward`. A selection holds entries instead
+        of tokens, counted from the first entry of the query's own sequence.
         """
-        batch, selection = self._read(global_length, hidden, cu_seqlens, seqused, position_ids, indices)
+        inputs = hidden, cu_seqlens, seqused, position_ids, indices
+        batch, selection = self._read(global_length, *inputs, context)
         self._prepare_frameworks()
         if self.config.delay_wgrad_compute:
             self._begin_delay(batch)
@@ -251,13 +258,14 @@ class CompressedSparseAttention(Layer):
         seqused: Tensor | None = None,
         position_ids: Tensor | None = None,
         global_length: int | None = None,
+        context: ContextPlan | None = None,
     ) -> Tensor:
         """The fraction of attention to all entries that falls on the selection, the window and the sink.
 
         Returns:
             float32 [B, S] or [T]: each token's mean over the heads, and 0 on padding.
         """
-        batch, _ = self._read(global_length, hidden, cu_seqlens, seqused, position_ids, None)
+        batch, _ = self._read(global_length, hidden, cu_seqlens, seqused, position_ids, None, context)
         return captured_mass(self._weights(batch), batch, self.config, self.tp)
 
     def _head_axes(self) -> dict[str, int]:
@@ -285,13 +293,13 @@ class CompressedSparseAttention(Layer):
         if self.compressor is None:
             raise ValueError("indices are given, but a sliding_attention layer has no entries to select")
         batch.check_indices(indices)
-        _, starts, ends = csa_core.entry_ranges(batch.causal, self.config.compress_ratio)
+        _, starts, ends = batch.entry_ranges(self.config.compress_ratio)
         assert starts is not None and ends is not None
         indices = indices.flatten(0, -2)
         visible = (indices >= 0) & (indices < (ends - starts)[:, None])
         return (indices + starts[:, None]).where(visible, -1).int()
 
     def _entries(self, batch: Batch, slots: Tensor) -> Tensor:
-        starts = csa_core.entry_ranges(batch.causal, self.config.compress_ratio).starts
+        starts = batch.entry_ranges(self.config.compress_ratio).starts
         assert starts is not None
         return (slots - starts[:, None]).clamp_min_(-1).view(*batch.shape, slots.shape[1])

@@ -15,6 +15,7 @@ from foveal.indexer import indexer_loss
 from foveal.layers import tensor_parallel
 from foveal.layers.batch import Batch
 from foveal.layers.csa.config import CSAConfig
+from foveal.layers.csa.planned import HaloBatch, halo_attention
 from foveal.layers.steps import IndexerCall, norm_eps, quantized, reduced_loss, rms_norm, run_indexer
 from foveal.ops import core, csa_core
 from foveal.ops.rounding import quantize_keys
@@ -62,7 +63,10 @@ def compressor_steps(
 
     values, gates = batch.project_hidden(weights.values, hidden), batch.project_hidden(weights.gates, hidden)
     inputs = values, gates, batch.rotation
-    return pool(*inputs, batch.causal) if cache is None else cache(pool, inputs, batch.causal)
+    if cache is not None:
+        return cache(pool, inputs, batch.causal)
+    ratio, channels = weights.position_bias.shape
+    return batch.pool_blocks(pool, inputs, ratio, ratio * channels // weights.norm.weight.shape[0])
 
 
 def csa_attention(
@@ -79,6 +83,8 @@ def csa_attention(
     Returns:
         The result of the grouped projection, [T,G,O], and the LSE, [T,H].
     """
+    if isinstance(batch, HaloBatch):
+        return halo_attention(weights, batch, config, q, kv, entries, selection)
     return csa_core.attention(
         q,
         kv if entries is None else torch.cat([kv, entries]),
@@ -103,6 +109,7 @@ def csa_steps(
     selection: Tensor | None = None,
     select: bool = False,
     loss_weights: Tensor | None = None,
+    dense_loss: bool = False,
     visible: core.Keys | None = None,
     attend: Callable[..., tuple[Tensor, Tensor]] = csa_attention,
     tp: Ranks = ALONE,
@@ -117,8 +124,8 @@ def csa_steps(
 
     query_latent, q, kv, entries = _project(weights, batch, config, tp)
     operands = run_indexer(weights.indexer, batch, query_latent, config, indexer_mode, selects)
-    if operands is not None and visible is None and (selects or dense):
-        visible = csa_core.entry_ranges(batch.causal, config.compress_ratio)
+    if operands is not None and visible is None and (selects or dense or dense_loss):
+        visible = batch.entry_ranges(config.compress_ratio)
     if operands is not None and visible is not None and selects:
         selection = batch.choose(
             partial(tensor_parallel.select, tp, operands, visible, config.index_topk), visible
@@ -127,7 +134,11 @@ def csa_steps(
 
     def token_losses(operands: core.Indexer) -> Tensor:
         """The attention's LSE puts window and sink in each head's denominator."""
-        keys = visible if dense else core.Keys(selection)
+        nonlocal lse
+        keys = visible if dense or dense_loss else core.Keys(selection)
+        if dense_loss and not dense:
+            with torch.no_grad():
+                _, lse = attend(weights, batch, config, q, kv, entries, None)
         assert entries is not None and keys is not None
         if tp.size > 1:
             target = _target(q, entries, lse, weights.softmax_scale, config.compress_ratio)
@@ -154,7 +165,7 @@ def captured_mass(weights: CSAWeights, batch: Batch, config: CSAConfig, tp: Rank
     if weights.indexer is None:
         raise ValueError("captured_mass needs a layer with an indexer")
     query_latent, q, kv, entries = _project(weights, batch, config, tp)
-    visible = csa_core.entry_ranges(batch.causal, config.compress_ratio)
+    visible = batch.entry_ranges(config.compress_ratio)
     operands = quantized(weights.indexer(batch, query_latent), config.index_quantize)
     selection = tensor_parallel.select(tp, operands, visible, config.index_topk)
     kept, whole = (

@@ -42,6 +42,7 @@ nav:
       - reference/distributed.md
       - reference/parallelism.md
       - reference/context-parallelism.md
+      - reference/megatron-specs.md
       - reference/dtensor.md
       - reference/command-line.md
       - reference/benchmarks.md

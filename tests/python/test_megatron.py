@@ -10,6 +10,10 @@ from harness import FP32
 from layer_cases import assert_near, full_step, make_layer, normal, step
 from ranks import run_on_ranks
 
+needs_the_newest = pytest.mark.skipif(
+    find_spec("megatron") is None or version("megatron-core") < "0.21", reason="needs megatron-core 0.21"
+)
+
 
 @pytest.mark.skipif(find_spec("megatron") is None, reason="needs megatron-core")
 def test_the_back_end_and_data_parallelism(device):
@@ -21,10 +25,20 @@ def test_deferred_gradients_of_megatrons_own_layer(device):
     run_on_ranks("megatron_delay_cases", 2, device)
 
 
+@needs_the_newest
+@pytest.mark.parametrize("cases", ["CASES", pytest.param("MORE_CASES", marks=pytest.mark.long)])
+def test_whole_models_from_the_module_specs(device, cases):
+    run_on_ranks(f"megatron_model_cases:{cases}", 2, device, seconds=600)
+
+
 @pytest.mark.long
-@pytest.mark.skipif(
-    find_spec("megatron") is None or version("megatron-core") < "0.21", reason="needs megatron-core 0.21"
-)
+@needs_the_newest
+def test_whole_models_on_four_ranks():
+    run_on_ranks("megatron_model_cases:ON_FOUR_RANKS", 4, "cpu", seconds=600)
+
+
+@pytest.mark.long
+@needs_the_newest
 def test_the_layer_of_deepseek_v4():
     run_on_ranks("megatron_csa_cases", 1, "cpu")
 

@@ -13,7 +13,6 @@ _SIZES = (
     "num_attention_heads",
     "kv_lora_rank",
     "qk_nope_head_dim",
-    "qk_rope_head_dim",
     "v_head_dim",
     "index_n_heads",
     "index_head_dim",
@@ -83,12 +82,15 @@ class CheckedFields:
     """Checks the fields that configurations share."""
 
     _fixed: frozenset[str] = frozenset()
+    _LEAST_ROTATED = 1
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A layer reads some fields at each call, so a later change is checked too."""
         self._check_name(name)
         if name in _SIZES:
             check_size(name, value)
+        elif name == "qk_rope_head_dim":
+            check_size(name, value, self._LEAST_ROTATED)
         elif name in _LEAST_OF_OPTIONAL and value is not None:
             check_size(name, value, _LEAST_OF_OPTIONAL[name])
         elif name in _AMOUNTS:

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from foveal.delay.linear import Linear
 from foveal.ops.sharding import from_shard, gathered
-from foveal.parallel.layout import Layout
+from foveal.parallel.layout import Layout, Slices
 from foveal.parallel.ranks import Ranks
 
 _UNKNOWN = -1
@@ -146,29 +146,12 @@ class MeshLayout(Layout):
         return from_shard(out, self.on.mesh, [self.on.placement_of(out)], shape), _PlainGradient.apply(loss)
 
 
-class SequenceLayout(MeshLayout):
-    """Each rank has a contiguous slice of every row of the hidden states and of the output."""
-
-    divides_tokens = True
+class SequenceLayout(MeshLayout, Slices):
+    """The weights are DTensors, and each rank has a slice of the hidden states."""
 
     def __init__(self, on: LayerMesh, is_dtensor: bool, batch: torch.Size, sizes: Sequence[int]) -> None:
-        super().__init__(on, is_dtensor)
-        self.ranks, self.rows, self.sizes = on.ranks, batch.numel(), sizes
-
-    def whole_shape(self, hidden: Tensor) -> torch.Size:
-        return torch.Size((*hidden.shape[:-2], sum(self.sizes)))
-
-    def own(self, values: Tensor) -> Tensor:
-        rank, by_row = self.ranks.rank, values.view(self.rows, sum(self.sizes))
-        return by_row.narrow(1, sum(self.sizes[:rank]), self.sizes[rank]).flatten()
-
-    def join(self, own: Tensor) -> Tensor:
-        by_row = own.reshape(self.rows, self.sizes[self.ranks.rank], own.shape[1])
-        return self.ranks.join(by_row, self.sizes).flatten(0, 1)
-
-    def sum(self, tp: Ranks, part: Tensor) -> Tensor:
-        by_row = part.view(self.rows, sum(self.sizes), part.shape[1])
-        return tp.sum_slice(by_row, self.sizes).flatten(0, 1)
+        MeshLayout.__init__(self, on, is_dtensor)
+        Slices.__init__(self, on.ranks, batch.numel(), sizes)
 
 
 class MeshLinear(Linear):

@@ -115,7 +115,7 @@ def _check(config: Any, has_dsa: bool, index_quantize: str | None) -> None:
         ),
         (
             variant is None and not (has_dsa or hybrid_dsa),
-            "dense MLA calls no kernel hook, so foveal would never run. Use foveal.AbsorbedMLA for it; for "
+            "dense MLA calls no kernel hook, so foveal would never run. Use convert_spec for it; for "
             "DSA, set experimental_attention_variant='dsa' or pass the built model",
         ),
         (
@@ -124,7 +124,7 @@ def _check(config: Any, has_dsa: bool, index_quantize: str | None) -> None:
         ),
         (
             getattr(config, "dsa_indexer_kpool", 1) > 1,
-            "dsa_indexer_kpool > 1 selects pools of keys without a hook",
+            "dsa_indexer_kpool > 1 selects pools of keys without a hook; use convert_spec",
         ),
         (
             shares and config.dsa_indexer_loss_coeff and not config.dsa_indexer_use_sparse_loss,

@@ -60,7 +60,7 @@ def run_fused_dsa_attention(
     output = torch.einsum("sbhc,hvc->sbhv", latent, up_v_weight).flatten(2).contiguous()
     if not loss_coeff:
         return output, lse.new_zeros(())
-    loss = Loss(config, softmax_scale, pg_collection.tp)
+    loss = Loss(config, softmax_scale, pg_collection.tp, config.kv_lora_rank)
     if sparse_loss:
         losses = loss.on_selection(indexer, query, key, lse, selection)
     else:
@@ -107,7 +107,8 @@ def run_fused_qk_topk_with_loss(
     indexer = IndexerOperands(q, k, weights.float(), use_relu)
     selection = _select(indexer, index_topk, Keys(None, starts, ends))
     lse = _attend(query, key, selection, softmax_scale, config.kv_lora_rank)[1]
-    losses = Loss(config, softmax_scale, pg_collection.tp).on_selection(indexer, query, key, lse, selection)
+    loss = Loss(config, softmax_scale, pg_collection.tp, config.kv_lora_rank)
+    losses = loss.on_selection(indexer, query, key, lse, selection)
     return selection, None, loss_coeff * _reduce(losses, query_valid_rows, calculate_per_token_loss)
 
 
@@ -127,12 +128,12 @@ def run_fused_absorbed_sparse_attention(
 
 
 def _select(indexer: IndexerOperands, topk: int, ranges: Keys) -> Tensor:
-    select, choose = partial(_best_keys, indexer, topk, ranges), take_chooser()
+    select, choose = partial(best_keys, indexer, topk, ranges), take_chooser()
     length, batch = indexer.index_q.shape[:2]
     return select() if choose is None else choose(select, Queries((batch, length), ranges))
 
 
-def _best_keys(indexer: IndexerOperands, topk: int, ranges: Keys) -> Tensor:
+def best_keys(indexer: IndexerOperands, topk: int, ranges: Keys) -> Tensor:
     topk = min(topk, max(len(indexer.index_k), 1))
     selections = [
         indexer_topk(q, k, weights, topk, starts=ranges.starts, ends=ranges.ends, relu=indexer.relu)

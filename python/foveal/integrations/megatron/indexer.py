@@ -33,12 +33,29 @@ def loses_channel_order(config: Any) -> bool:
     return bool(config.dsa_indexer_rotate_activation and config.dsa_indexer_rope_interleaved)
 
 
-class IndexerCall:
-    """Replaces an indexer's `forward_before_topk`, which its layer calls just before it selects."""
+class Choice:
+    """Says who records or replays the selections of one layer, if anyone does."""
 
     is_watched = False  # inside `record_selections` or `replay_selections`
     choose: Callable[..., Tensor] | None = None  # during a call of the model in there
     choose_again: Callable[..., Tensor] | None = None  # during the backward of such a call
+
+    def chooser(self) -> Callable[..., Tensor] | None:
+        if self.choose is not None or not (self.is_watched or self.choose_again):
+            return self.choose
+        if backward_pass() >= 0:
+            return self.choose_again
+        self.choose_again = None  # A backward that raised has left it.
+        if self.is_watched:
+            raise ValueError(
+                "a layer selects outside a call of the module whose selections are recorded or replayed; "
+                "pass the module that you call, and call it as model(...)"
+            )
+        return None
+
+
+class IndexerCall(Choice):
+    """Replaces an indexer's `forward_before_topk`, which its layer calls just before it selects."""
 
     def __init__(self, layer: Any, indexer: Any) -> None:
         self.layer, self.indexer = layer, indexer
@@ -53,21 +70,8 @@ class IndexerCall:
     def __call__(self, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor, Tensor]:
         own = self.replaced or type(self.indexer).forward_before_topk.__get__(self.indexer)
         q, k, weights = own(*arguments, **keywords)
-        _latest.choose = self._chooser()
+        _latest.choose = self.chooser()
         return self._served(q), self._served(k), weights
-
-    def _chooser(self) -> Callable[..., Tensor] | None:
-        if self.choose is not None or not (self.is_watched or self.choose_again):
-            return self.choose
-        if backward_pass() >= 0:
-            return self.choose_again
-        self.choose_again = None  # A backward that raised has left it.
-        if self.is_watched:
-            raise ValueError(
-                "a layer selects outside a call of the module whose selections are recorded or replayed; "
-                "pass the module that you call, and call it as model(...)"
-            )
-        return None
 
     def _served(self, x: Tensor) -> Tensor:
         config = self.layer.config

@@ -5,6 +5,7 @@ tests/python/megatron_delay_cases.py and megatron_cases.py.
 """
 
 from functools import reduce
+from typing import Any
 
 from megatron.core import __version__, utils
 from megatron.core.transformer import TransformerConfig, attention
@@ -43,6 +44,13 @@ check_release()
 Attention = attention.Attention
 AbsorbedMLASelfAttention = absorbed_mla.AbsorbedMLASelfAttention
 DSAttention = dsa.DSAttention
+
+
+def private_names_of_the_specs() -> tuple[Any, str, Any]:
+    """They came with megatron-core 0.21. `model_internals` reports a missing one."""
+    from megatron.core.transformer.experimental_attention_variant import dsa_gqa
+
+    return DSAttention._get_index_share_carrier, DSAttention._HOLDER_ATTR, dsa_gqa._normalized_indexer_input
 
 
 def register_backend(name: str, module: str) -> None:

@@ -14,8 +14,8 @@ from foveal.mla import mla_attention
 class Loss:
     """The indexer's loss for each token, [S, B]."""
 
-    def __init__(self, config: Any, softmax_scale: float, head_group: Any) -> None:
-        self.v_dim, self.deterministic = config.kv_lora_rank, config.deterministic_mode
+    def __init__(self, config: Any, softmax_scale: float, head_group: Any, v_dim: int) -> None:
+        self.v_dim, self.deterministic = v_dim, config.deterministic_mode
         self.scale, self.head_group = softmax_scale, head_group
 
     def on_selection(

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from foveal.integrations.megatron.indexer import BACKENDS, IndexerCall
+from foveal.integrations.megatron.indexer import BACKENDS, Choice, IndexerCall
 from foveal.integrations.selections import Chooser, Recorder, Replayer
 from foveal.torch_internals import backward_pass, call_after_backward
 
@@ -24,10 +24,11 @@ def record_selections(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     Put it around the forward of one micro-batch. The backward may run after the `with` block.
 
     Args:
-        model: The module that is called, such as a model chunk. Its layers run on foveal (see `enable`).
+        model: The module that is called, such as a model chunk. Its layers run on foveal (see `enable`
+            and `convert_spec`).
 
     Yields:
-        A dictionary, which each call of the model fills anew. By the name of each `DSAttention` with an
+        A dictionary, which each call of the model fills anew. By the name of each attention module with an
         indexer, it has int32 [B, S, K]: for each of this rank's queries, its keys counted from the start of
         its document, and then -1.
 
@@ -57,13 +58,13 @@ def replay_selections(model: nn.Module, selections: Mapping[str, Tensor]) -> Ite
         yield
 
 
-def _indexers(model: Any) -> dict[str, IndexerCall]:
+def _indexers(model: Any) -> dict[str, Choice]:
     """There may be none: a pipeline stage need not have a `DSAttention`."""
     from foveal.integrations.megatron import internals
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a module, got {type(model).__name__}")
-    indexers = {}
+    indexers: dict[str, Choice] = {}
     layer: Any
     for name, layer in model.named_modules():
         if isinstance(layer, internals.DSAttention) and layer.indexer is not None:
@@ -72,13 +73,13 @@ def _indexers(model: Any) -> dict[str, IndexerCall]:
                     f"{name or 'model'} does not run on foveal; call foveal.megatron.enable first"
                 )
             indexers[name] = IndexerCall.install(layer, layer.indexer)
+        elif isinstance(getattr(layer, "choice", None), Choice) and layer.indexer is not None:
+            indexers[name] = layer.choice
     return indexers
 
 
 @contextmanager
-def _choosing(
-    model: nn.Module, indexers: dict[str, IndexerCall], make: Callable[[], Chooser]
-) -> Iterator[None]:
+def _choosing(model: nn.Module, indexers: dict[str, Choice], make: Callable[[], Chooser]) -> Iterator[None]:
     if any(indexer.is_watched for indexer in indexers.values()):
         raise ValueError("the model's selections are being recorded or replayed already")
     running: list[_ModelCall] = []
@@ -106,7 +107,7 @@ def _choosing(
 class _ModelCall:
     """One forward of the model. The graph of its output keeps it alive."""
 
-    def __init__(self, indexers: dict[str, IndexerCall], chooser: Chooser) -> None:
+    def __init__(self, indexers: dict[str, Choice], chooser: Chooser) -> None:
         self._indexers, self._chooser = indexers, chooser
         self._backward = -1
 

@@ -23,7 +23,7 @@ class MLAConfig(CheckedFields):
             the indexer reads the hidden states.
         kv_lora_rank: The width of the key-value latent.
         qk_nope_head_dim: The channels of a head's query and key that RoPE does not rotate.
-        qk_rope_head_dim: The channels that it rotates.
+        qk_rope_head_dim: The channels that it rotates, which may be none.
         v_head_dim: The channels of a head's value.
         rms_norm_eps: The epsilon that the two latent norms are built with.
         rope_parameters: Hugging Face's dictionary, with the `rope_type` "default" or "yarn".
@@ -54,6 +54,8 @@ class MLAConfig(CheckedFields):
         config = foveal.MLAConfig(index_topk=2048, indexer_loss_coeff=0.01)
         ```
     """
+
+    _LEAST_ROTATED = 0
 
     hidden_size: int = 7168
     num_attention_heads: int = 128

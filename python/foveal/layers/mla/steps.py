@@ -1,6 +1,6 @@
 """The steps of latent attention, from the hidden states to the output and the indexer's loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +29,8 @@ class MLAWeights(NamedTuple):
     proj: Any
     indexer: IndexerCall | None
     softmax_scale: float
+    # Takes the place of the top-k of the indexer's operands. It is given those, the batch and `index_topk`.
+    select: Callable[[core.Indexer, Batch, int], Tensor] | None = None
 
 
 def mla_steps(
@@ -41,6 +43,7 @@ def mla_steps(
     may_repeat: bool = True,
     select: bool = False,
     loss_weights: Tensor | None = None,
+    dense_loss: bool = False,
     tp: Ranks = ALONE,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Runs one layer of latent attention.
@@ -54,6 +57,7 @@ def mla_steps(
         may_repeat: False promises that `selection` has no key twice for a query, as an indexer's has not.
         select: Makes a selection even where the attention is dense.
         loss_weights: float32 [T], each token's factor in the loss, instead of the configuration's.
+        dense_loss: The loss covers all keys even where the attention is sparse, which costs a dense forward.
         tp: The ranks among which the heads are divided.
 
     Returns:
@@ -67,11 +71,18 @@ def mla_steps(
     query_latent, scores = _project(weights, batch, config, tp)
     operands = run_indexer(weights.indexer, batch, query_latent, config, indexer_mode, selects)
     if selects and operands is not None:
-        selection, may_repeat = _select(operands, batch, config, tp), False
+        selection, may_repeat = _select(weights, operands, batch, config, tp), False
     keys = batch.causal if dense else core.Keys(selection)
     heads, lse = _attend(scores, weights.kv_up[1], keys, batch, config, may_repeat)
 
     def token_losses(operands: core.Indexer) -> Tensor:
+        nonlocal keys, lse
+        if dense_loss and not dense:
+            with torch.no_grad():
+                keys, lse = (
+                    batch.causal,
+                    _attend(scores, weights.kv_up[1], batch.causal, batch, config, False)[1],
+                )
         if tp.size == 1:
             return core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
         target = _target(scores, lse)
@@ -88,7 +99,7 @@ def captured_mass(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Rank
         raise ValueError("captured_mass needs a layer with an indexer")
     query_latent, scores = _project(weights, batch, config, tp)
     operands = quantized(weights.indexer(batch, query_latent), config.index_quantize)
-    selection = _select(operands, batch, config, tp)
+    selection = _select(weights, operands, batch, config, tp)
     _, lse = _attend(scores, weights.kv_up[1], batch.causal, batch, config, False)
     kept = core.mla_indexer_target(scores, lse, core.Keys(selection)).sum(1)
     return (tp.sum(kept) / config.num_attention_heads).view(batch.shape)
@@ -119,9 +130,13 @@ def _project(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Ranks) ->
     )
 
 
-def _select(operands: core.Indexer, batch: Batch, config: MLAConfig, tp: Ranks) -> Tensor:
+def _select(
+    weights: MLAWeights, operands: core.Indexer, batch: Batch, config: MLAConfig, tp: Ranks
+) -> Tensor:
     assert config.index_topk is not None
     select = partial(tensor_parallel.select, tp, operands, batch.causal, config.index_topk)
+    if weights.select is not None:
+        select = partial(weights.select, operands, batch, config.index_topk)
     return batch.choose(select, batch.causal)
 
 

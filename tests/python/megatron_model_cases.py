@@ -1,0 +1,337 @@
+"""Whole `GPTModel`s with foveal's module specs, as the two ranks of test_megatron.py run them."""
+
+import contextlib
+import shutil
+import tempfile
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import distributed
+
+import foveal
+from harness import int32
+from layer_cases import assert_near
+from megatron_cases import AttnMaskType, PackedSeqParams
+from megatron_models import (
+    assert_same_step,
+    compare,
+    dtype_on,
+    load,
+    make_config,
+    make_model,
+    micro_batches,
+    models_on,
+    their_specs,
+    train_step,
+    whole_tensors,
+)
+
+# isort: split
+from megatron.core import dist_checkpointing
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.multi_latent_attention import FusedMLASelfAttention
+
+PACKED = (24, 8, 40)
+TP, CP, PP = (
+    {f"{name}_size": 2} for name in ("tensor_model_parallel", "context_parallel", "pipeline_model_parallel")
+)
+SP = {"sizes": TP, "sequence_parallel": True}
+RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+SHARED = {"dsa_indexer_topk_freq": 2}
+DENSE_LOSS = {"dsa_indexer_use_sparse_loss": False}
+POOLS = {"dsa_indexer_kpool": 4, "dsa_indexer_loss_coeff": 0.0}
+SCORES = {
+    "softmax_type": "learnable",
+    "window_size": (9, 0),
+    "window_attn_skip_freq": 2,
+    "attn_logit_softcapping": 2.0,
+}
+
+
+def checkpoints_move_both_ways(device, kind):
+    """Megatron's whole layers are saved, loaded into our divided ones, and saved and loaded back."""
+    folders, dtype = (
+        [tempfile.mkdtemp(), tempfile.mkdtemp()] if distributed.get_rank() == 0 else [0, 0],
+        dtype_on(device),
+    )
+    distributed.broadcast_object_list(folders)
+    weights, divided = None, {} if kind == "v4" else TP
+    for number, (sizes, convert) in enumerate([({}, None), (divided, {}), ({}, None)]):
+        with models_on(device, **sizes):
+            model = make_model(
+                make_config(kind, dtype, **sizes, sequence_parallel=bool(sizes)), device, convert
+            )
+            if weights is None:
+                weights, names = whole_tensors(model), {name for name, _ in model.named_parameters()}
+            else:
+                load(model, {key: torch.zeros_like(weight) for key, weight in weights.items()})
+                model.load_state_dict(
+                    dist_checkpointing.load(model.sharded_state_dict(), folders[number - 1])
+                )
+            torch.testing.assert_close(whole_tensors(model), weights, rtol=0, atol=0)
+            assert {name for name, _ in model.named_parameters()} == names
+            if number < 2:
+                dist_checkpointing.save(model.sharded_state_dict(), folders[number])
+    distributed.barrier()
+    for folder in folders if distributed.get_rank() == 0 else ():
+        shutil.rmtree(folder)
+
+
+def other_forms_of_the_weights(device):
+    dtype = dtype_on(device)
+    with models_on(device, **TP):
+        config = make_config("dsa", dtype, **TP, sequence_parallel=True, init_method_std=0.02)
+        combined, split = (make_model(config, device, {"split_kv_up_proj": each}) for each in (False, True))
+        for name, weight in whole_tensors(combined).items():  # which also compares the replicas
+            if "self_attention" in name and "proj" in name:
+                expected = 0.01 if "linear_proj" in name else 0.02
+                assert abs(weight.std() / expected - 1) < 0.1, name
+                assert not torch.equal(*weight.chunk(2, 1)) and not torch.equal(*weight.chunk(2, 2)), name
+        split.load_state_dict(combined.state_dict())
+        expected, actual = (
+            train_step(each, micro_batches(device, (24,), 2, False)) for each in (combined, split)
+        )
+        assert_near({"loss": actual["loss"]}, {"loss": expected["loss"]}, dtype)
+        assert actual.keys() - expected.keys() == {
+            f"decoder.layers.self_attention.linear_{x}_up_proj.weight" for x in "kv"
+        }
+
+    with models_on(device):
+        for kind, plain in ("dsa", foveal.AbsorbedMLA), ("v4", foveal.CompressedSparseAttention):
+            layer = foveal.megatron.attention_spec(config := make_config(kind, dtype))(
+                config=config, layer_number=1
+            )
+            exported, own = foveal.export_state_dict(layer, "hf"), plain(layer.config, dtype=dtype)
+            own.load_state_dict(exported)
+            torch.testing.assert_close(foveal.export_state_dict(own, "hf"), exported, rtol=0, atol=0)
+            layer.load_state_dict(own.state_dict())
+            torch.testing.assert_close(
+                layer.state_dict(), foveal.export_state_dict(own, "megatron"), rtol=0, atol=0
+            )
+
+        spec = their_specs(config := make_config("mla", dtype))[0].layer_specs[0].submodules.self_attention
+        spec.submodules.q_layernorm = spec.submodules.kv_layernorm = IdentityOp  # as with Transformer Engine
+        shards = foveal.megatron.convert_spec(spec)(config=config, layer_number=1).sharded_state_dict()
+        assert {shard.key for shard in shards.values() if "norm" in shard.key} == {
+            f"linear_{x}_up_proj.layer_norm_weight" for x in ("q", "kv")
+        }
+        spec.submodules.kv_layernorm = type("TENorm", (), {})
+        shards = foveal.megatron.convert_spec(spec)(config=config, layer_number=1).sharded_state_dict()
+        assert {"kv_layernorm._extra_state", "kv_layernorm.weight"} < {shard.key for shard in shards.values()}
+
+
+def delayed_in_the_combined_schedule(device, kind):
+    """Megatron's checks tie the schedule to Transformer Engine. Its own linears never delay."""
+    experts = {"num_moe_experts": 2, "moe_router_topk": 2, "moe_token_dispatcher_type": "alltoall"}
+    sizes, steps = {"expert_model_parallel_size": 2}, []
+    with models_on(device, **sizes), contextlib.ExitStack() as stack:
+        if device == "cpu":
+            for name in ("cuda.Event", "cuda.Stream", "cuda.stream", "Tensor.record_stream"):
+                stack.enter_context(mock.patch(f"torch.{name}")).priority_range.return_value = 0, -1
+            splits = "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu"
+            stack.enter_context(
+                mock.patch(
+                    splits, lambda x, as_numpy=False, **_: x.numpy() if as_numpy and x is not None else x
+                )
+            )
+        for delays in (False, True):
+            schedule = {"overlap_moe_expert_parallel_comm": delays, "delay_wgrad_compute": delays}
+            model = make_model(make_config(kind, dtype_on(device), schedule, **experts, **sizes), device, {})
+            layer = model.decoder.layers[0].self_attention
+            waiting, flush = [], layer.backward_dw
+            layer.backward_dw = lambda: (waiting.append(layer.weight_grads.waiting), flush())  # noqa: B023
+            steps.append(train_step(model, micro_batches(device, PACKED, 1, True), overlap_grad_reduce=True))
+            assert waiting == [1, 1] * delays
+    assert_same_step(*steps, dtype_on(device), "mla")
+
+
+def padding_counts_for_nothing(device):
+    """The first of two packed sequences has 5 tokens of padding."""
+    dtype, real, padded = dtype_on(device), int32([0, 19, 49], device), int32([0, 24, 54], device)
+    is_real = (torch.arange(54, device=device) - 19) // 5 != 0
+    with models_on(device):
+        for kind in ("gqa", "dsa", "v4"):
+            config = make_config(kind, dtype, calculate_per_token_loss=False)
+            layer, results = make_model(config, device, {}).decoder.layers[0].self_attention, []
+            hidden, dout = torch.randn(2, 54, 1, 64, device=device, dtype=dtype)
+            with_gap = PackedSeqParams("thd", real, real, padded, padded, 30, 30)
+            with_gap.real_token_mask_q = is_real
+            for packing, rows in (with_gap, slice(None)), (PackedSeqParams("thd", real, real), is_real):
+                layer.zero_grad()
+                out = layer(hidden[rows], None, packed_seq_params=packing)[0][is_real[rows]]
+                out.backward(dout[is_real])
+                results.append({"out": out.detach()} | {n: w.grad for n, w in layer.named_parameters()})
+            assert_near(*results, dtype)
+
+
+def masks_logits_and_dropout(device):
+    dtype, causal = dtype_on(device), torch.ones(2, 1, 20, 20, dtype=torch.bool, device=device).triu(1)
+    documents = causal.clone()
+    documents[0, :, 8:, :8] = True
+    q, k, v = (torch.randn(20, 2, heads, 64, device=device, dtype=dtype) for heads in (4, 2, 2))
+    with models_on(device):
+        config = make_config(
+            "gqa", dtype, {"qk_clip": True}, attention_dropout=0.5, masked_softmax_fusion=False
+        )
+        theirs, ours = (
+            make_model(config, device, x).decoder.layers[0].self_attention.core_attention.eval()
+            for x in (None, {})
+        )
+        for mask in causal, documents, causal:
+            assert_near({"out": ours(q, k, v, mask)}, {"out": theirs(q, k, v, mask)}, dtype)
+        scores = torch.einsum("qbhd,kbhd->bhqk", q.float(), k.float().repeat_interleave(2, 2)) / 8
+        torch.testing.assert_close(
+            ours.current_max_attn_logits, scores.masked_fill(causal, -torch.inf).amax((0, 2, 3))
+        )
+        causal.copy_(documents)
+        assert_near({"out": ours(q, k, v, causal)}, {"out": theirs(q, k, v, documents)}, dtype)
+        keys = documents[:, :, -1:]
+        expected = ours(q[:, :1], k[8:, :1], v[8:, :1], None, AttnMaskType.no_mask)
+        assert_near({"out": ours(q, k, v, keys, AttnMaskType.padding)[:, :1]}, {"out": expected}, dtype)
+        firsts = ours.train()(*(x.repeat(1, 50, 1, 1) for x in (q, k, v)), None)[0]  # Each sees one key.
+        assert 0.4 < (firsts == 0).float().mean() < 0.6
+
+
+def refusals(device):
+    dtype = dtype_on(device)
+    hidden = torch.randn(20, 1, 64, device=device, dtype=dtype)
+    with models_on(device):
+        for kind, name, value in (
+            ("mla", "attention_dropout", 0.1),
+            ("mla", "q_lora_rank", None),
+            ("dsa", "fp8", "hybrid"),
+            ("dsa", "qk_layernorm", False),
+            ("dsa", "layernorm_zero_centered_gamma", True),
+            ("v4", "rotary_interleaved", True),
+        ):
+            config = make_config(kind, dtype, {name: value})
+            with pytest.raises(ValueError, match=f"cannot follow {name}={value!r}"):
+                foveal.megatron.attention_spec(config)(config=config, layer_number=1)
+        with pytest.raises(ValueError, match="none of Megatron's attention"):
+            foveal.megatron.convert_spec(their_specs(make_config("gqa", dtype))[0].layer_norm)
+        with pytest.raises(ValueError, match=r"use foveal\.megatron\.enable"):
+            make_model(make_config("dsa", dtype), device, {"keep_projections": True})
+        spec = their_specs(config := make_config("mla", dtype))[0].layer_specs[0].submodules.self_attention
+        spec.module = FusedMLASelfAttention
+        with pytest.raises(ValueError, match="no layer that stands for FusedMLASelfAttention"):
+            foveal.megatron.convert_spec(spec)(config=config, layer_number=1)
+
+        first, second = (
+            x.self_attention
+            for x in make_model(make_config("dsa", dtype, **SHARED), device, {}).decoder.layers
+        )
+        mask = torch.ones(1, 1, 20, 20, dtype=torch.bool, device=device).triu(1)
+        with pytest.raises(RuntimeError, match="shares the selection of layer 1, which has not run"):
+            second(hidden, mask)
+        with pytest.raises(ValueError, match="attention_mask is not the causal one"):
+            first(hidden, mask.mT)
+        with pytest.raises(ValueError, match="takes no inference_context"):
+            first(hidden, mask, inference_context=object())
+    with models_on(device, **CP):
+        layer = make_model(make_config("dsa", dtype, **CP), device, {}).decoder.layers[0].self_attention
+        offsets = int32([0, 18, 40], device)
+        with pytest.raises(ValueError, match="a multiple of 4 tokens long"):
+            layer(hidden, None, packed_seq_params=PackedSeqParams("thd", offsets, offsets))
+
+
+def contiguous_context_parallelism(device):
+    """Megatron deals DeepSeek-V4's tokens so, whatever the sequences, in its `HybridModel`."""
+    dtype, offsets = dtype_on(device), int32([0, 13, 40], device)
+    hidden = torch.randn(40, 1, 64, device=device, dtype=dtype)
+    packing, outs = PackedSeqParams("thd", offsets, offsets), []
+    for sizes in {}, CP:
+        with models_on(device, **sizes):
+            config = make_config("v4", dtype, **sizes, attention_cp_layout="contiguous")
+            torch.manual_seed(0)
+            layer = foveal.megatron.attention_spec(config)(config=config, layer_number=2, compress_ratio=4)
+            own = hidden.chunk(2)[distributed.get_rank()] if sizes else hidden
+            outs.append(layer.to(device)(own, None, packed_seq_params=packing)[0])
+    assert_near({"out": outs[1]}, {"out": outs[0].chunk(2)[distributed.get_rank()]}, dtype)
+
+
+def selections_are_replayed(device):
+    """Through a recomputation, after the indexers have changed their minds."""
+    with models_on(device):
+        for kind in ("dsa", "v4"):
+            model = make_model(make_config(kind, dtype_on(device), **RECOMPUTED), device, {})
+            tokens, labels, _ = next(micro_batches(device, (48,), 2, False))
+            call = partial(model, tokens, None, None, labels=labels)
+            with foveal.megatron.record_selections(model) as selections:
+                expected = call()
+            assert selections["decoder.layers.0.self_attention"].shape[:2] == (2, 48)
+            weight = model.decoder.layers[0].self_attention.linear_q_up_proj.weight
+            expected.sum().backward()
+            grad, weight.grad = weight.grad, None
+            model.decoder.layers[0].self_attention.indexer.linear_weights_proj.weight.data.neg_()
+            assert not torch.equal(call(), expected)
+            with foveal.megatron.replay_selections(model, selections):
+                actual = call()
+            actual.sum().backward()
+            assert_near(
+                {"out": actual, "grad": weight.grad}, {"out": expected, "grad": grad}, dtype_on(device)
+            )
+
+
+def a_hybrid_stack_is_converted(_):
+    from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
+
+    before, after = hybrid_stack_spec.submodules, foveal.megatron.convert_spec(hybrid_stack_spec).submodules
+    assert after.mamba_layer is before.mamba_layer
+    for layer, kind in (after.dsa_layer, "LatentSelfAttention"), (after.csa_layer, "CompressedSelfAttention"):
+        assert layer.submodules.self_attention.module.__name__ == kind
+    assert before.dsa_layer.submodules.self_attention.module.__name__ == "AbsorbedMLASelfAttention"
+
+
+def model(kind, lengths=(48,), **options):
+    return partial(compare, kind=kind, lengths=lengths, **options)
+
+
+MEAN = {"calculate_per_token_loss": False}
+CASES = {
+    "gqa_packed_cp": model("gqa", PACKED, sizes=CP, **SCORES),
+    "sparse_gqa": model("sparse gqa", **MEAN),
+    "mla_mtp": model("mla", mtp_num_layers=1),
+    "dsa_packed_shared_sp": model("dsa", PACKED, **SP, **SHARED, **DENSE_LOSS),
+    "v4_packed_cp": model("v4", PACKED, sizes=CP, **DENSE_LOSS, ours=RECOMPUTED),
+    "checkpoints_dsa": partial(checkpoints_move_both_ways, kind="dsa"),
+    "refusals": refusals,
+}
+MORE_CASES = {
+    "gqa": model("gqa"),
+    "gqa_packed_tp": model("gqa", PACKED, sizes=TP, **SCORES),
+    "gqa_cp_recomputed": model(
+        "gqa", sizes=CP, softmax_type="off-by-one", ours={"recompute_granularity": "selective"}
+    ),
+    "sparse_gqa_dense_loss_tp": model("sparse gqa", sizes=TP, **MEAN, **DENSE_LOSS),
+    "mla_packed_tp": model("mla", PACKED, sizes=TP, rope_type="rope"),
+    "mla_cp": model("mla", sizes=CP),
+    "mla_core": model("mla", PACKED, sizes=CP, convert={"keep_projections": True}),
+    "dsa_mtp_mean": model("dsa", mtp_num_layers=1, **MEAN, **DENSE_LOSS),
+    "dsa_sp": model("dsa", **SP, dsa_indexer_rope_interleaved=True),
+    "dsa_packed_cp": model("dsa", PACKED, sizes=CP, ours=RECOMPUTED),
+    "dsa_mean_cp": model("dsa", PACKED, sizes=CP, same_layout=True, **MEAN),
+    "dsa_shared_recomputed_pp": model("dsa", sizes=PP, num_layers=4, **SHARED, **RECOMPUTED),
+    "kpool_packed_cp": model("dsa", PACKED, sizes=CP, **POOLS),
+    "kpool_sp": model("dsa", (50,), **SP, **POOLS, **SHARED),
+    "kpool_nope": model("dsa", qk_pos_emb_head_dim=0, dsa_indexer_kpool_always_select_tail=False, **POOLS),
+    "v4_mtp": model("v4", (140,), mtp_num_layers=1, csa_compress_ratios=[128, 0, 4], **MEAN),
+    "v4_mean_cp": model("v4", sizes=CP, **MEAN),
+    "v4_dense_pp": model("v4", sizes=PP, csa_dense_mode=True),
+    "v4_contiguous": contiguous_context_parallelism,
+    "checkpoints_v4": partial(checkpoints_move_both_ways, kind="v4"),
+    "forms": other_forms_of_the_weights,
+    "delay_dsa": partial(delayed_in_the_combined_schedule, kind="dsa"),
+    "delay_v4": partial(delayed_in_the_combined_schedule, kind="v4"),
+    "padding": padding_counts_for_nothing,
+    "masks": masks_logits_and_dropout,
+    "replay": selections_are_replayed,
+    "hybrid": a_hybrid_stack_is_converted,
+}
+ON_FOUR_RANKS = {
+    "gqa_sp_cp": model("gqa", PACKED, sizes=TP | CP, sequence_parallel=True, **SCORES),
+    "dsa_sp_cp": model("dsa", PACKED, sizes=TP | CP, sequence_parallel=True, **SHARED, **DENSE_LOSS),
+    "mla_sp_cp": model("mla", sizes=TP | CP, sequence_parallel=True),
+    "kpool_cp_pp": model("dsa", sizes=CP | PP, **POOLS),
+}

@@ -1,4 +1,4 @@
-"""The suites `masks` and `scores` of `foveal bench`, on tiny cases."""
+"""The suites `masks`, `scores` and `ranks` of `foveal bench`, on tiny cases."""
 
 import sys
 import types
@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+import csa_cases
 import foveal
-from foveal.cli.bench.suites import masks, scores
+from foveal.cli.bench.case import working_dtype
+from foveal.cli.bench.suites import masks, ranks, scores
 from test_cli_bench import DEVICE, brief, measure, tampered  # noqa: F401
 
 MASKS = [replace(case, length=320, heads=2, head_dim=16) for case in masks.CASES]
@@ -32,6 +34,22 @@ def test_results_pass_the_check_and_wrong_ones_do_not(case):
             ["forward", "backward"] if case.operations() else ["forward"]
         )
     assert measure(case, tampered(implementation.bind, "out", lambda out: out * 1.1)).status == "wrong"
+
+
+@pytest.mark.parametrize(
+    "case",
+    [ranks.RankAttention("attention", 2, 300, 4, 2, 16), ranks.RankLayer("layer", 4, 64, csa_cases.CONFIG)],
+)
+def test_one_rank_of_many(case):
+    implementations = case.implementations(DEVICE.type)
+    measurements = [measure(case, each) for each in implementations]
+    assert [(each.status, each.reason) for each in measurements] == [("ok", "")] * len(measurements)
+    assert measure(case, tampered(implementations[0].bind, "out", lambda out: out * 1.1)).status == "wrong"
+    if case.name == "attention":  # The first rank has the last queries, which see all the other's keys.
+        sent = 300 * 2 * (16 + 16) * working_dtype(DEVICE).itemsize / 50e6
+        assert measurements[2].milliseconds == pytest.approx(
+            {"forward": sent, "backward": 2 * sent}, rel=0.15
+        )
 
 
 def test_attention_without_dropout_is_wrong():

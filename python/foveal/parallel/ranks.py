@@ -38,8 +38,12 @@ class Ranks:
         self.size: int = 1 if group is None else group.size()
 
     def enlist(self) -> None:
-        """Gives the group its `number`, unless it is one of PyTorch's fake groups, which send nothing."""
-        if self.size > 1 and "fake" not in distributed.get_backend_config(self.group):
+        """Gives the group its `number`, unless it is a fake group, which sends nothing."""
+        if (
+            self.size > 1
+            and self.group.name() != "fake"
+            and "fake" not in distributed.get_backend_config(self.group)
+        ):
             self.number = _NUMBERS.setdefault(self.group, next(_NEXT_NUMBER))
 
     @staticmethod

@@ -20,6 +20,7 @@ SUITES = (
     "csa",
     "model",
     "growth",
+    "ranks",
     "busy",
 )
 

@@ -130,6 +130,10 @@ def compressed_layers_with_every_argument(device):
     mass = plan.gather(whole.captured_mass(plan.shard(hidden, 1), context=plan), 1)
     torch.testing.assert_close(mass, whole.captured_mass(hidden), atol=1e-2, rtol=0)
 
+    heavy = compressed_layer(device, "heavy")
+    heavy.attn_sink.data[1] = torch.inf
+    compare(heavy, copy.deepcopy(heavy), plan, hidden, dout)
+
     whole.config.sliding_window += distributed.get_rank()
     with pytest.raises(ValueError, match="differs in the window or the block"):
         whole(plan.shard(hidden, 1), context=plan)

@@ -5,7 +5,6 @@ receives only what its windows and its pools reach.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +12,7 @@ from torch import Tensor
 
 from foveal.layers.context_parallel import PlannedBatch
 from foveal.merge import merge_attention
-from foveal.mla import mla_attention
-from foveal.ops import core
+from foveal.ops import core, mla
 from foveal.ops._operator import autocast
 from foveal.parallel.halos import Halo
 
@@ -57,22 +55,50 @@ def halo_attention(
     halo = Halo(batch.plan, batch.rows, window, 1, batch.ends)
     near, ends = halo.fetch(kv), halo.own_ends
     starts = ends - (batch.ends - batch.starts).clamp_max(window)
-    options = {"softmax_scale": weights.softmax_scale, "deterministic": config.deterministic}
-    attend = partial(mla_attention, q, v_dim=config.head_dim, return_lse=True, **options)
+    q, near = autocast(q, near)
+    options = weights.softmax_scale, config.head_dim, config.deterministic
 
-    if entries is not None and selection is not None:
+    if entries is None:
+        heads, lse = mla.forward(q, near, None, starts, ends, weights.sink, *options)
+    elif selection is None:
+        _, first, last = batch.entry_ranges(config.compress_ratio)
+        operands = q, near, entries.to(q.dtype), weights.sink
+        heads, lse = _TwoRanges.apply(*operands, starts, ends, first, last, options)
+    else:
         recent = starts[:, None] + torch.arange(window, dtype=torch.int32, device=q.device)
         parts = recent.where(recent < ends[:, None], -1), (selection + halo.size).where(selection >= 0, -1)
-        heads, lse = attend(torch.cat([near, entries]), torch.cat(parts, 1), learnable_sink=weights.sink)
-    else:
-        heads, lse = attend(near, starts=starts, ends=ends, learnable_sink=weights.sink)
-        if entries is not None:  # As a list for each query, all the entries would take quadratic memory.
-            _, first, last = batch.entry_ranges(config.compress_ratio)
-            far, far_lse = attend(entries, starts=first, ends=last)
-            heads, lse = merge_attention([heads, far], [lse.T, far_lse.T])
-            lse = lse.T.contiguous()
+        rows = torch.cat([near, entries.to(q.dtype)])
+        heads, lse = mla.forward(q, rows, torch.cat(parts, 1), None, None, weights.sink, *options)
 
     turned = core.rope(heads, batch.rotation, start=config.head_dim - config.qk_rope_head_dim, inverse=True)
     turned, by_group = autocast(turned, torch.unflatten(weights.group_proj, 0, (-1, config.o_lora_rank)))
     grouped = turned.view(q.shape[0], by_group.shape[0], by_group.shape[2])
     return torch.bmm(grouped.transpose(0, 1), by_group.mT).transpose(0, 1), lse.detach()
+
+
+class _TwoRanges(torch.autograd.Function):
+    """Attends to a range of the window's rows and a range of entries, whose lists would be quadratic.
+
+    Given the output and the LSE of the whole, each range's backward is its part of the whole's.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, near: Tensor, entries: Tensor, sink: Tensor, *rest: Any
+    ) -> tuple[Tensor, Tensor]:
+        starts, ends, first, last, ctx.options = rest
+        recent, recent_lse = mla.forward(q, near, None, starts, ends, sink, *ctx.options)
+        far, far_lse = mla.forward(q, entries, None, first, last, None, *ctx.options)
+        out, lse = merge_attention([recent, far], [recent_lse.T, far_lse.T])
+        lse = lse.T.contiguous()
+        ctx.save_for_backward(out, lse, q, near, entries, sink, starts, ends, first, last)
+        ctx.mark_non_differentiable(lse)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        out, lse, q, near, entries, sink, starts, ends, first, last = ctx.saved_tensors
+        whole = out, lse, dout, None, q
+        dq, dnear, dsink = mla.backward(*whole, near, None, starts, ends, sink, *ctx.options)
+        far_dq, dentries, _ = mla.backward(*whole, entries, None, first, last, None, *ctx.options)
+        return dq.add_(far_dq), dnear, dentries, dsink, *[None] * 5

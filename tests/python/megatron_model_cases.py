@@ -11,13 +11,12 @@ import torch
 from torch import distributed
 
 import foveal
-from harness import int32
+from harness import int32, usual_dtype
 from layer_cases import assert_near
 from megatron_cases import AttnMaskType, PackedSeqParams
 from megatron_models import (
     assert_same_step,
     compare,
-    dtype_on,
     load,
     make_config,
     make_model,
@@ -54,7 +53,7 @@ def checkpoints_move_both_ways(device, kind):
     """Megatron's whole layers are saved, loaded into our divided ones, and saved and loaded back."""
     folders, dtype = (
         [tempfile.mkdtemp(), tempfile.mkdtemp()] if distributed.get_rank() == 0 else [0, 0],
-        dtype_on(device),
+        usual_dtype(device),
     )
     distributed.broadcast_object_list(folders)
     weights, divided = None, {} if kind == "v4" else TP
@@ -80,7 +79,7 @@ def checkpoints_move_both_ways(device, kind):
 
 
 def other_forms_of_the_weights(device):
-    dtype = dtype_on(device)
+    dtype = usual_dtype(device)
     with models_on(device, **TP):
         config = make_config("dsa", dtype, **TP, sequence_parallel=True, init_method_std=0.02)
         combined, split = (make_model(config, device, {"split_kv_up_proj": each}) for each in (False, True))
@@ -138,18 +137,20 @@ def delayed_in_the_combined_schedule(device, kind):
             )
         for delays in (False, True):
             schedule = {"overlap_moe_expert_parallel_comm": delays, "delay_wgrad_compute": delays}
-            model = make_model(make_config(kind, dtype_on(device), schedule, **experts, **sizes), device, {})
+            model = make_model(
+                make_config(kind, usual_dtype(device), schedule, **experts, **sizes), device, {}
+            )
             layer = model.decoder.layers[0].self_attention
             waiting, flush = [], layer.backward_dw
             layer.backward_dw = lambda: (waiting.append(layer.weight_grads.waiting), flush())  # noqa: B023
             steps.append(train_step(model, micro_batches(device, PACKED, 1, True), overlap_grad_reduce=True))
             assert waiting == [1, 1] * delays
-    assert_same_step(*steps, dtype_on(device), "mla")
+    assert_same_step(*steps, usual_dtype(device), "mla")
 
 
 def padding_counts_for_nothing(device):
     """The first of two packed sequences has 5 tokens of padding."""
-    dtype, real, padded = dtype_on(device), int32([0, 19, 49], device), int32([0, 24, 54], device)
+    dtype, real, padded = usual_dtype(device), int32([0, 19, 49], device), int32([0, 24, 54], device)
     is_real = (torch.arange(54, device=device) - 19) // 5 != 0
     with models_on(device):
         for kind in ("gqa", "dsa", "v4"):
@@ -167,7 +168,7 @@ def padding_counts_for_nothing(device):
 
 
 def masks_logits_and_dropout(device):
-    dtype, causal = dtype_on(device), torch.ones(2, 1, 20, 20, dtype=torch.bool, device=device).triu(1)
+    dtype, causal = usual_dtype(device), torch.ones(2, 1, 20, 20, dtype=torch.bool, device=device).triu(1)
     documents = causal.clone()
     documents[0, :, 8:, :8] = True
     q, k, v = (torch.randn(20, 2, heads, 64, device=device, dtype=dtype) for heads in (4, 2, 2))
@@ -195,7 +196,7 @@ def masks_logits_and_dropout(device):
 
 
 def refusals(device):
-    dtype = dtype_on(device)
+    dtype = usual_dtype(device)
     hidden = torch.randn(20, 1, 64, device=device, dtype=dtype)
     with models_on(device):
         for kind, name, value in (
@@ -238,7 +239,7 @@ def refusals(device):
 
 def contiguous_context_parallelism(device):
     """Megatron deals DeepSeek-V4's tokens so, whatever the sequences, in its `HybridModel`."""
-    dtype, offsets = dtype_on(device), int32([0, 13, 40], device)
+    dtype, offsets = usual_dtype(device), int32([0, 13, 40], device)
     hidden = torch.randn(40, 1, 64, device=device, dtype=dtype)
     packing, outs = PackedSeqParams("thd", offsets, offsets), []
     for sizes in {}, CP:
@@ -255,7 +256,7 @@ def selections_are_replayed(device):
     """Through a recomputation, after the indexers have changed their minds."""
     with models_on(device):
         for kind in ("dsa", "v4"):
-            model = make_model(make_config(kind, dtype_on(device), **RECOMPUTED), device, {})
+            model = make_model(make_config(kind, usual_dtype(device), **RECOMPUTED), device, {})
             tokens, labels, _ = next(micro_batches(device, (48,), 2, False))
             call = partial(model, tokens, None, None, labels=labels)
             with foveal.megatron.record_selections(model) as selections:
@@ -270,7 +271,7 @@ def selections_are_replayed(device):
                 actual = call()
             actual.sum().backward()
             assert_near(
-                {"out": actual, "grad": weight.grad}, {"out": expected, "grad": grad}, dtype_on(device)
+                {"out": actual, "grad": weight.grad}, {"out": expected, "grad": grad}, usual_dtype(device)
             )
 
 

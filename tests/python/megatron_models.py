@@ -3,7 +3,6 @@
 Transformer Engine is not installed. Megatron's own linears and PyTorch's norms stand in for its modules.
 """
 
-import os
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
@@ -14,7 +13,7 @@ from torch import distributed, nn
 from torch.overrides import TorchFunctionMode
 
 import foveal
-from harness import BF16, FP32, int32
+from harness import BF16, FP32, int32, usual_dtype
 from megatron_cases import (
     AttnBackend,
     DistributedDataParallel,
@@ -204,10 +203,6 @@ def models_on(device, **sizes):
         yield
 
 
-def dtype_on(device):
-    return BF16 if device == "cuda" or os.environ.get("MEGA_BF16") else FP32
-
-
 def make_config(kind, dtype, unchecked=None, **changes):
     """`unchecked` has options that Megatron's own checks tie to Transformer Engine, or to other models."""
     fields = _COMMON | KINDS[kind] | {"params_dtype": dtype, "pipeline_dtype": dtype, "bf16": dtype == BF16}
@@ -346,6 +341,7 @@ def train_step(model, batches, **wrapper_options):
 
     log = dsa.DSAIndexerLossLoggingHelper.tracker
     log.clear()
+    multi_token_prediction.MTPLossLoggingHelper.tracker.clear()
     tokens = batches[0][0]
     losses = get_forward_backward_func()(
         forward_step_func=forward,
@@ -384,20 +380,20 @@ def compare(
         for weight in weights.values():
             if weight.numel() <= 512:  # Norms, sinks and biases start as constants.
                 weight += 0.2 * torch.randn_like(weight)
-            weight.copy_(weight.to(dtype_on(device)))
+            weight.copy_(weight.to(usual_dtype(device)))
         load(theirs, weights)
         expected = train_step(theirs, batches(packed and same_layout))
     with models_on(device, **sizes):
         # Megatron has V4's context parallelism only in another model than GPTModel.
         early, late = ({}, layout) if kind == "v4" else (layout, {})
-        config = make_config(kind, dtype_on(device), late | (ours or {}), **changes | early)
+        config = make_config(kind, usual_dtype(device), late | (ours or {}), **changes | early)
         model = make_model(config, device, convert or {})
         assert whole_tensors(model).keys() == weights.keys()
         load(model, weights)
         launched = foveal.kernel_stats().launched
         actual = train_step(model, batches(packed), overlap_grad_reduce=True)
         assert foveal.kernel_stats().launched > launched
-    assert_same_step(actual, expected, dtype_on(device), kind)
+    assert_same_step(actual, expected, usual_dtype(device), kind)
 
 
 def assert_same_step(actual, expected, dtype, kind):
@@ -408,6 +404,4 @@ def assert_same_step(actual, expected, dtype, kind):
         for name, exact in expected.items()
     }
     limit = 1e-4 if dtype == FP32 else 0.05 if kind in ("gqa", "mla") else 0.3
-    if os.environ.get("MEGA_SHOW") and distributed.get_rank() == 0:
-        print(sorted(((round(e, 7), n) for n, e in errors.items()), reverse=True)[:2])
     assert not (wrong := {name: error for name, error in errors.items() if not error <= limit}), wrong

@@ -68,4 +68,10 @@ __device__ inline void transpose_quad(u32 (&words)[4]) {
   }
 }
 
+/// Transposes the 8x8 matrix of 16-bit elements of which each lane holds two, row by row.
+__device__ inline u32 transpose_pairs(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 }  // namespace foveal

@@ -58,6 +58,7 @@ struct KeyTile : HeldPlace<typename Traits::Score> {
   using Element = typename Traits::Element;
   using Score = typename Traits::Score;
   using Scores = Accumulator<Traits::kStepRows>;
+  using Kept = KeptWeights<Traits::kStepRows, true>;
 
   int diagonal;  // the query aligned with the first key
   int key_rows;  // to write
@@ -90,10 +91,11 @@ struct KeyTile : HeldPlace<typename Traits::Score> {
             {first.batch, head, first_query, first.key + key}};
   }
 
-  /// Applies the score policy to the products.
+  /// Applies the score policy to the products. A policy that stages its bias needs that tile.
   __device__ void shape(Scores& scores, Scores& slopes, const auto& params, float head_value, int head,
-                        int key, int first_query) const {
-    shape_scores<Score>(scores, slopes, params.scales, sites(params, head_value, head, key, first_query));
+                        int key, int first_query, const auto&... bias) const {
+    shape_scores<Score>(scores, slopes, params.scales,
+                        with_bias(sites(params, head_value, head, key, first_query), bias...));
   }
 
   /// An infinite LSE hides the queries past the end, but not if a score function gives them NaN.
@@ -107,13 +109,12 @@ struct KeyTile : HeldPlace<typename Traits::Score> {
     return Score::kReadsPair ? chain(weight, slope) : weight * slope;
   }
 
-  /// Which of the thread's weights dropout keeps, with bit i for value i.
-  __device__ u32 kept_weights(const auto& params, int head, int key, int first_query) const {
+  /// Which of the thread's weights dropout keeps.
+  __device__ Kept kept_weights(const auto& params, int head, int key, int first_query) const {
     if constexpr (Score::kDrops) {
-      return kept_bits<Traits::kStepRows, true>(this->stream.after(head), params.variant.dropout.threshold,
-                                                this->place().key + key, first_query);
+      return {this->stream.after(head), params.variant.dropout.rate, this->place().key + key, first_query};
     } else {
-      return ~0u;
+      return {};
     }
   }
 
@@ -141,13 +142,11 @@ struct KeyTile : HeldPlace<typename Traits::Score> {
   }
 
   /// Takes such weights to the scale of P, and rounds those that are `kept` for the GEMM of dV.
-  __device__ Fragment<Traits::kStepRows> round_weights(Scores weights, bool lifts_weights, u32 kept) const {
-#pragma unroll
-    for (int i = 0; i < weights.kSize; ++i) weights[i] = kept >> i & 1 ? weights[i] : 0.f;
-    if (!lifts_weights) return to_fragment<Element>(weights);
-    const float factor = power_of_two(kLeastWeightLift - grad_lift);
-    weights.scale_rows({factor, factor});
-    return to_fragment<Element>(weights);
+  __device__ Fragment<Traits::kStepRows> round_weights(const Scores& weights, bool lifts_weights,
+                                                       Kept kept) const {
+    Fragment<Traits::kStepRows> rounded = lifts_weights ? lift(weights) : to_fragment<Element>(weights);
+    if constexpr (Score::kDrops) kept.apply(rounded);
+    return rounded;
   }
 
   template <class Params>
@@ -172,6 +171,12 @@ struct KeyTile : HeldPlace<typename Traits::Score> {
   }
 
  private:
+  __device__ Fragment<Traits::kStepRows> lift(Scores weights) const {
+    const float factor = power_of_two(kLeastWeightLift - grad_lift);
+    weights.scale_rows({factor, factor});
+    return to_fragment<Element>(weights);
+  }
+
   template <int kColumns>
   __device__ void write(const Accumulator<kColumns>& sums, float factor, const HeadTensor& to, i64 offset,
                         int columns, int key, bool is_partial) const {

@@ -31,6 +31,7 @@ struct FlashForwardParams {
   HeadValues head_values;
   TileLists lists;  // for ListedMask
   VariantInputs variant;
+  Input bias;  // for StagedBias, with the keys as its channels
 };
 
 template <class Input>
@@ -60,6 +61,7 @@ struct FlashBackwardParams {
   int order_slack;
   TileLists lists;  // for ListedMask
   VariantInputs variant;
+  Input bias;  // as in the forward
 };
 
 }  // namespace foveal

@@ -14,6 +14,7 @@ template <class Traits>
 struct QueryTile : HeldHeadValue<typename Traits::Score>, HeldPlace<typename Traits::Score> {
   using Element = typename Traits::Element;
   using Score = typename Traits::Score;
+  using Kept = KeptWeights<Traits::kKeys, false>;
   static constexpr int kRows = Traits::kQueries;
 
   typename Traits::Mask::template KeyWalk<Traits::kKeys> walk;
@@ -62,11 +63,9 @@ struct QueryTile : HeldHeadValue<typename Traits::Score>, HeldPlace<typename Tra
     shape_scores<Score>(scores, slopes, params.scales, sites(params, row, key));
   }
 
-  /// Zeroes the weights that dropout does not keep. They stay in the softmax's sum.
-  __device__ void drop(Accumulator<Traits::kKeys>& weights, const auto& params, int row, int key) const {
-    for_each_draw<Traits::kKeys, false>(
-        this->stream, params.variant.dropout.threshold, this->place().query + row, key,
-        [&](int i, bool is_kept) { weights[i] = is_kept ? weights[i] : 0.f; });
+  /// Which of the thread's weights dropout keeps. The others still count in the softmax's sum.
+  __device__ Kept kept_weights(const auto& params, int row, int key) const {
+    return {this->stream, params.variant.dropout.rate, this->place().query + row, key};
   }
 
   /// Writes the LSE, and gives the factors that normalise the rows: 0 for a row of zeros.

@@ -36,7 +36,9 @@ __device__ Sequence sequence_of_query_tile(const Sequences& all, int tile) {
                     : dense_sequence(all, tile / ceil_div(all.query_tokens, kTileRows));
 }
 
-template <Side kSide, int kTileRows>
+/// With `kByHead`, a dense batch goes through all sequences of one head before the next head, so that they
+/// find the bias that they share in L2.
+template <Side kSide, int kTileRows, bool kByHead = false>
 __device__ Placement place(const Sequences& all, const Schedule& schedule, u32 ticket) {
   constexpr bool kByQuery = kSide == Side::kQueries;
   Placement placement = {};
@@ -74,8 +76,8 @@ __device__ Placement place(const Sequences& all, const Schedule& schedule, u32 t
   ticket -= first_rank * size;
   const u32 column = first_column + ticket / run;
 
-  if (!all.packed) placement.sequence = dense_sequence(all, column / heads);
-  placement.head = column % heads;
+  if (!all.packed) placement.sequence = dense_sequence(all, kByHead ? column % all.batch : column / heads);
+  placement.head = kByHead ? column / all.batch : column % heads;
   placement.rank = first_rank + ticket % run;
   placement.tiles = tiles;
   return placement;

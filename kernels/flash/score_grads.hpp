@@ -2,21 +2,22 @@
 // host and device.
 #pragma once
 
-#include "arch/sm80/limits.hpp"
 #include "flash/prepare.hpp"
 #include "variants/variant_inputs.hpp"
 
-namespace foveal::portable {
+namespace foveal {
 
-/// A block owns so many queries, or keys, and meets the other side so many at a time.
+/// A work item has so many queries, or keys. A tile has one or two blocks of the other side.
 inline constexpr int kScoreGradRows = 128;
 inline constexpr int kScoreGradColumns = 64;
-inline constexpr int kScoreGradThreads = kScoreGradRows / kWarpRows * 32;
-/// The channels of a head that it holds at once.
+inline constexpr int kScoreGradThreads = 2 * kScoreGradRows;
+/// The channels of a head that are multiplied in one step.
 inline constexpr int kScoreGradDepth = 64;
+
+/// The portable kernel's. It has tiles of one block.
 inline constexpr int kScoreGradStages = 2;
 inline constexpr int kScoreGradSharedBytes =
-    kScoreGradStages * tile_bytes(kScoreGradRows + kScoreGradColumns, kScoreGradDepth);
+    kScoreGradStages * (kScoreGradRows + kScoreGradColumns) * kScoreGradDepth * 2;
 
 /// A table's gradient is summed in fixed point, so that the order of the additions does not matter. A first
 /// pass finds the largest addend of each entry, and a second adds.
@@ -30,10 +31,6 @@ struct TableSums {
 };
 
 struct ScoreGradParams {
-  HeadTensor q;
-  HeadTensor k;
-  HeadTensor v;
-  HeadTensor dout;
   const QueryTileStats* stats;
   VisibleCells visible;
   ScoreScales scales;
@@ -54,4 +51,14 @@ struct ScoreGradParams {
   TableSums table;
 };
 
-}  // namespace foveal::portable
+template <class Input>
+struct ScoreSumParams : ScoreGradParams {
+  /// The operands of S and of dP: Q and dO on one side, and K and V on the other.
+  Input rows[2];
+  Input columns[2];
+  Input staged_bias;
+  int* ticket;  // for a persistent kernel
+  int items;
+};
+
+}  // namespace foveal

@@ -190,7 +190,7 @@ class OutWeigher {
     mask_.apply(scores, params_.band, item_);
     corrections_ = {1.f, 1.f};
     softmax_.advance(scores, params_.scales.outer, corrections_.of);
-    if constexpr (Traits::Score::kDrops) item_.drop(scores, params_, own_row(), mask_.key());
+    if constexpr (Traits::Score::kDrops) item_.kept_weights(params_, own_row(), mask_.key()).apply(scores);
     return to_fragment<typename Traits::Element>(scores);
   }
 
@@ -240,7 +240,7 @@ class QueryGradWeigher {
     to_exponents<Traits>(scores, params_, lse_, has_large_lse_, grad_lift_,
                          item_.sites(params_, own_row(), mask_.key()));
     mask_.apply(scores, params_.band, item_);
-    if constexpr (Score::kDrops) item_.drop(grads, params_, own_row(), mask_.key());
+    if constexpr (Score::kDrops) item_.kept_weights(params_, own_row(), mask_.key()).apply(grads);
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i)
       grads[i] =
@@ -308,12 +308,12 @@ class KeyGradWeigher {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) scores[i] = fast_exp2(scores[i]);
 
-    const u32 kept = item_.kept_weights(params_, queries_.head, own_row(), queries_.row);
+    const auto kept = item_.kept_weights(params_, queries_.head, own_row(), queries_.row);
     if constexpr (Traits::kMakesScoreGrads) {
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i)
         grads[i] =
-            ((kept >> i & 1 ? grads[i] : 0.f) + minus_delta_.of(i)) * item_.times_slope(scores[i], slopes[i]);
+            ((kept.has(i) ? grads[i] : 0.f) + minus_delta_.of(i)) * item_.times_slope(scores[i], slopes[i]);
       return to_fragment<Element>(grads);
     } else {
       return item_.round_weights(scores, item_.lifts_weights(), kept);

@@ -54,6 +54,28 @@ struct PairSites : TileSites {
   }
 };
 
+/// A site whose bias the kernel has brought into a register.
+struct StagedSite : PairSite {
+  u32 bias_pair;
+  bool is_second;  // of the two elements
+};
+
+struct StagedSites : PairSites {
+  const u32* bias;  // a Fragment's pairs
+
+  template <int kColumns>
+  __device__ StagedSite of(const Accumulator<kColumns>& scores, int i) const {
+    return {PairSites::of(scores, i), bias[i / 2], i % 2 == 1};
+  }
+};
+
+__device__ inline PairSites with_bias(const PairSites& sites) { return sites; }
+
+template <int kColumns>
+__device__ StagedSites with_bias(const PairSites& sites, const Fragment<kColumns>& bias) {
+  return {sites, bias.pairs};
+}
+
 /// Shapes the products, and gives the derivatives if the policy has any.
 template <class Policy, int kColumns, class Sites>
 __device__ void shape_scores(Accumulator<kColumns>& scores, Accumulator<kColumns>& slopes,

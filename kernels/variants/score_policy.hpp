@@ -50,6 +50,7 @@ struct ScoreStep {
   /// `apply(x, slope, const PairSite&)` instead.
   static constexpr bool kReadsPair = false;
   static constexpr bool kUnscales = false;
+  static constexpr bool kStagesBias = false;
   static constexpr bool kDrops = false;
   static constexpr bool kRecordsMaximum = false;
 };
@@ -61,6 +62,7 @@ struct ScorePolicy {
   static constexpr bool kReadsHeadValue = (Steps::kReadsHeadValue || ...);
   static constexpr bool kReadsPair = (Steps::kReadsPair || ...);
   static constexpr bool kUnscales = (Steps::kUnscales || ...);
+  static constexpr bool kStagesBias = (Steps::kStagesBias || ...);
   static constexpr bool kDrops = (Steps::kDrops || ...);
   static constexpr bool kRecordsMaximum = (Steps::kRecordsMaximum || ...);
 

@@ -2,6 +2,7 @@
 // follow the steps of score_steps.hpp.
 #pragma once
 
+#include "variants/kept_weights.cuh"
 #include "variants/score_policy.cuh"
 
 namespace foveal {
@@ -37,6 +38,17 @@ struct Bias : PairStep {
     } else {
       x = __fadd_rn(x, Type::unpack(__ldg(static_cast<const u16*>(bias))).x);
     }
+  }
+};
+
+/// A bias that reaches the kernel in tiles, through TMA. `Type` is a 16-bit element.
+template <class Type>
+struct StagedBias : PairStep {
+  static constexpr bool kStagesBias = true;
+
+  static __device__ void apply(float& x, float& /*slope*/, const StagedSite& site) {
+    const float2 pair = Type::unpack(site.bias_pair);
+    x = __fadd_rn(x, site.is_second ? pair.y : pair.x);
   }
 };
 
@@ -175,37 +187,6 @@ struct MaxLogit : PairStep {
   static constexpr bool kRecordsMaximum = true;
   static __device__ void apply(float&, float&, const PairSite&) {}
 };
-
-/// Calls `use(i, whether value i of an accumulator is kept)`. `row` is the first of the thread's two, and
-/// `column` the tile's first; both count from the start of the sequence.
-template <int kColumns, bool kRowsAreKeys, class Use>
-__device__ void for_each_draw(const DropoutStream& stream, u32 threshold, int row, int column, Use use) {
-#pragma unroll
-  for (int first = 0; first < kColumns / 2; first += 8) {
-#pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const int own = column + fragment_column() + 2 * first + odd;
-      const DropoutDraws draws = kRowsAreKeys ? stream.draw(own, row) : stream.draw(row, own);
-#pragma unroll
-      for (int corner = 0; corner < 4; ++corner) {
-        const int lower = corner % 2;  // the row
-        const int right = corner / 2;  // the column
-        use(first + 2 * corner + odd,
-            (kRowsAreKeys ? draws.of(right, lower) : draws.of(lower, right)) >= threshold);
-      }
-    }
-  }
-}
-
-/// The same draws, with bit i for value i.
-template <int kColumns, bool kRowsAreKeys>
-__device__ u32 kept_bits(const DropoutStream& stream, u32 threshold, int row, int column) {
-  static_assert(kColumns <= 64);
-  u32 bits = 0;
-  for_each_draw<kColumns, kRowsAreKeys>(stream, threshold, row, column,
-                                        [&](int i, bool is_kept) { bits |= u32{is_kept} << i; });
-  return bits;
-}
 
 /// Where a work item lies, which takes no room unless the policy needs it.
 template <class Policy, bool = Policy::kReadsPair>

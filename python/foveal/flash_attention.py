@@ -122,6 +122,10 @@ def _variant(
         traced = trace_score(score_mod, q.shape[1], k.shape[1], q.shape[0], q.shape[2], q.device)
     if mask is not None and q.dim() == k.dim() == 4:  # The library sees only the axes along which it varies.
         mask.check_fits(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    if mask is not None and mask.device != q.device:
+        raise ValueError(
+            f"mask is on device {mask.device}, but q is on {q.device}; plan it there, or move it with mask.to"
+        )
     planned = variant_attention.NO_MASK if mask is None else mask.arguments
     return *planned, as_bias(bias, q), *traced, dropout_p, as_seed(dropout_seed, q)
 

@@ -109,7 +109,7 @@ void stage_variant(Staging& staging, const AttentionVariant& variant, FlashAtten
   if (!variant.score_mod.text.empty()) problem.score_mod = stage_expression(staging, variant.score_mod);
   if (const double p = variant.dropout_p; p > 0) {
     problem.dropout = {.seed = staging.elements<i64>(variant.dropout_seed, DType::kInt64),
-                       .threshold = static_cast<u32>(std::lround(p * 0x1p16)),
+                       .rate = DropoutRate::of(p),
                        .factor = p < 1 ? static_cast<float>(1 / (1 - p)) : 1};
   }
 }

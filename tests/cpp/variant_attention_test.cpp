@@ -377,8 +377,8 @@ TEST(Expression, HasTheDerivativesOfItsValues) {
   EXPECT_GT(checked, 60);
 }
 
-// The draws of 2^17 pairs, each against that of a neighbour.
-class DropoutStatistics : public ::testing::Test {
+// The fates of 2^19 pairs, each against that of a neighbour.
+class DropoutStatistics : public ::testing::TestWithParam<double> {
  protected:
   struct Site {
     i64 seed;
@@ -388,30 +388,32 @@ class DropoutStatistics : public ::testing::Test {
     int key;
   };
 
-  static constexpr int kDraws = 1 << 17;
+  static constexpr int kDraws = 1 << 19;
 
-  static u32 draw(int index, const Site& shift) {
-    return DropoutStream::of((index >> 16) * 2 + shift.seed, (index >> 15 & 1) * 2 + shift.sequence, 8,
-                             (index >> 14 & 1) * 2 + shift.head)
-        .draw_one((index >> 7 & 127) + shift.query, (index & 127) + shift.key);
+  /// With a mean of 0 and a variance of 1.
+  static double drop(int index, const Site& shift) {
+    const double p = GetParam();
+    const int query = (index >> 8 & 255) + shift.query;
+    const int key = (index & 255) + shift.key;
+    const auto stream =
+        DropoutStream::of((index >> 18) * 2 + shift.seed, (index >> 17 & 1) * 2 + shift.sequence, 8,
+                          (index >> 16 & 1) * 2 + shift.head);
+    const bool is_kept = stream.draw_around(DropoutRate::of(p), query, key).keeps(query, key);
+    return ((is_kept ? 0 : 1) - p) / std::sqrt(p * (1 - p));
   }
 
-  /// Chi-square may lie five standard deviations above its mean.
-  static void expect_uniform(const std::function<u32(int)>& byte_of) {
-    std::array<int, 256> counts{};
-    for (int i = 0; i < kDraws; ++i) ++counts[byte_of(i)];
-    double chi_square = 0;
-    for (const int count : counts) chi_square += std::pow(count - kDraws / 256.0, 2) / (kDraws / 256.0);
-    EXPECT_LT(chi_square, 255 + 5 * std::sqrt(2 * 255));
+  static void expect_no_mean(const std::function<double(int)>& term) {
+    double sum = 0;
+    for (int i = 0; i < kDraws; ++i) sum += term(i);
+    EXPECT_LT(std::abs(sum), 5 * std::sqrt(kDraws));
   }
 };
 
-TEST_F(DropoutStatistics, AreUniform) {
-  expect_uniform([](int i) { return draw(i, {}) >> 8; });
-  expect_uniform([](int i) { return draw(i, {}) & 255; });
+TEST_P(DropoutStatistics, HaveTheirChance) {
+  expect_no_mean([](int i) { return drop(i, {}); });
 }
 
-TEST_F(DropoutStatistics, AreIndependentOfTheirNeighbours) {
+TEST_P(DropoutStatistics, AreIndependentOfTheirNeighbours) {
   for (const Site& shift : {Site{.seed = 1},
                             {.sequence = 1},
                             {.head = 1},
@@ -419,15 +421,19 @@ TEST_F(DropoutStatistics, AreIndependentOfTheirNeighbours) {
                             {.query = 8},
                             {.query = 128},
                             {.key = 1},
+                            {.key = 2},
                             {.key = 8},
                             {.key = 128},
                             {.query = 1, .key = 1},
-                            {.query = 8, .key = 8}}) {
+                            {.query = 8, .key = 9}}) {
     SCOPED_TRACE(::testing::Message()
                  << shift.seed << shift.sequence << shift.head << " " << shift.query << " " << shift.key);
-    expect_uniform([&](int i) { return draw(i, {}) >> 12 << 4 | draw(i, shift) >> 12; });
+    expect_no_mean([&](int i) { return drop(i, {}) * drop(i, shift); });
   }
 }
+
+// The first lies halfway between two multiples of 1/128.
+INSTANTIATE_TEST_SUITE_P(Chances, DropoutStatistics, ::testing::Values(1.5 / 128, 0.1, 0.5, 0.97));
 
 }  // namespace
 }  // namespace foveal::testing

@@ -211,7 +211,8 @@ class VariantCall {
       if (call.score_mod.formula) modify(term, at);
       if (call.dropout_p > 0) {
         const auto stream = DropoutStream::of(std::llround(seed.values[0]), batch, sizes.heads, head);
-        const bool is_kept = stream.draw_one(query, key) >= std::lround(call.dropout_p * 0x1p16);
+        const bool is_kept =
+            stream.draw_around(DropoutRate::of(call.dropout_p), query, key).keeps(query, key);
         term.kept = is_kept ? 1 / (1 - call.dropout_p) : 0;
       }
       return term;

@@ -114,7 +114,8 @@ def rounded(x, magnitudes, block, least):
     table, parts = torch.tensor(magnitudes, dtype=torch.float64, device=x.device), []
     middles = (table[1:] + table[:-1]) / 2
     for part in x.detach().double().split(block, -1):
-        scale = 2 ** (part.abs().amax(-1, keepdim=True).clamp_min(least) / table[-1]).log2().ceil()
+        ratio = part.abs().amax(-1, keepdim=True).clamp_min(least) / table[-1]
+        scale = (2 ** ratio.cpu().log2().ceil()).to(x.device)  # A GPU's powers of two are not exact.
         low, high = (torch.bucketize(part.abs() / scale, middles, right=right) for right in (False, True))
         parts.append(table[low.where(low % 2 == 0, high)] * scale * part.sign())
     return torch.cat(parts, -1).to(x.dtype) + (x - x.detach())

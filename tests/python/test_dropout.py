@@ -26,7 +26,7 @@ def test_results_and_gradients_follow_the_pattern(device, settings, dtype):
 def test_the_weights_are_dropped_independently(device, p):
     dropped = (~kept_weights(*SIZES, device, dropout_p=p)).float() - p
     others = [
-        dropped.roll(step, axis) for axis, step in [(0, 1), (1, 1), *itertools.product((2, 3), (1, 8, 16))]
+        dropped.roll(step, axis) for axis, step in [(0, 1), (1, 1), *itertools.product((2, 3), (1, 8, 9, 16))]
     ]
     others.append((~kept_weights(*SIZES, device, dropout_p=p)).float() - p)
     variance, root = p * (1 - p), dropped.numel() ** 0.5

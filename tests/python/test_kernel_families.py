@@ -16,6 +16,7 @@ from harness import BF16, int32
 from latent_cases import loss, mla, topk
 from layer_cases import KINDS, assert_near, full_step, make_layer, padded_batch
 from test_variant_properties import draw_variant
+from test_variant_schedules import biased
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -52,6 +53,12 @@ def test_forward_and_backward(make, deterministic):
 @pytest.mark.parametrize("seed", range(12))
 def test_variant(seed):
     case = draw_variant(seed, "cuda", [(64, 64), (128, 128), (256, 256)]).map(torch.Tensor.cpu)
+    assert_near(on_cpu(case.map(torch.Tensor.cuda).run()), on_cpu(case.run()), BF16)
+
+
+@pytest.mark.parametrize("name", ["shared by the heads", "under a mask and dropout"])
+def test_staged_bias(name):
+    case = biased("cpu", name, 128)
     assert_near(on_cpu(case.map(torch.Tensor.cuda).run()), on_cpu(case.run()), BF16)
 
 

@@ -19,11 +19,13 @@ def kept_by_dropout(batch, heads, queries, keys, p):
     bits ^= bits >> 32
     stream = bits % 2**32 + torch.arange(batch * heads).view(batch, heads, 1, 1)
     q, k = torch.arange(queries)[:, None], torch.arange(keys)
-    left, right = k & ~8, (q & ~8) ^ (bits >> 32)
+    left, right = k & ~9, (q & ~8) ^ (bits >> 32)
     for number in range(7):
-        product = left * 0xD256D193
+        product, dither = left * 0xD256D193, right
         left, right = ((product >> 32) ^ (stream + number * 0x9E3779B9) ^ right) % 2**32, product % 2**32
-    return (torch.where(q & 8 == 0, left, right) >> 2 * (k & 8)) % 2**16 >= round(p * 2**16)
+    whole, fraction = divmod(int(p * 2**39), 2**32)
+    draws = (torch.where(k & 8 == 0, left, right) >> 16 * (k & 1) + (q & 8)) % 128
+    return draws >= whole + (dither < fraction)
 
 
 def score_function(kind, head, query, key, table):

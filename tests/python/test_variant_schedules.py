@@ -77,6 +77,47 @@ def test_a_row_that_a_finite_bias_masks_is_spread_evenly(device, width):
     case.check(results | {"lse": case.run()["lse"]})
 
 
+_BIASED = {
+    "shared by the batch": ((1, 4, 200, 408), {}),
+    "shared by the heads": ((2, 1, 200, 408), {"causal": True}),
+    "its own, under a window": ((2, 4, 200, 408), {"window_size": (70, 9)}),
+    "for each key": ((2, 1, 1, 408), {}),
+    "under a mask and dropout": ((1, 4, 200, 408), {"dropout_p": 0.2, "is_masked": True}),
+}
+
+
+def biased(device, name, width):
+    """Its bias has rows that TMA can read."""
+    shape, options = _BIASED[name]
+
+    def new(*shape):
+        return random(*shape, device=device, dtype=BF16)
+
+    inputs = {"q": new(2, 200, 4, width), "k": new(2, 408, 2, width), "v": new(2, 408, 2, width)}
+    options = _DEFAULTS | options
+    if options.pop("is_masked", False):
+        options["visible"] = random_mask(python_random.Random(1), (2, 1, 200, 408)).to(device)
+    return Variant(inputs | {"bias": new(*shape)}, {"out": new(2, 200, 4, width), "lse": None}, options)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("name", _BIASED)
+def test_a_bias_with_aligned_rows(device, name, width):
+    case = biased(device, name, width)
+    case.inputs["bias"][..., 130:150] = -torch.inf
+    case.check()
+
+
+def test_the_layout_of_a_bias_changes_no_bit(device):
+    case = biased(device, "shared by the batch", 64)
+    case.options["deterministic"] = True
+
+    def with_odd_rows(bias, **others):
+        return case.function(bias=torch.nn.functional.pad(bias, (1, 0))[..., 1:], **others)
+
+    assert_identical(case.run(with_odd_rows), case.run())
+
+
 def test_queries_past_the_end_may_have_any_score(device):
     """They are zeros in the kernels, of which this function makes NaN."""
     case = variant(device, 70, 100)

@@ -42,7 +42,7 @@ class Block(nn.Module):
 
         options = {"mask": mask, "bias": bias.permute(0, 2, 3, 1), "score_mod": score_mod}
         out, largest = foveal.flash_attn_func(q, k, v, self.dropout_p, return_max_logits=True, **options)
-        return out.square(), largest
+        return out * out, largest
 
 
 def batch(device, length=40, size=7):
@@ -78,7 +78,24 @@ def test_a_compiled_checkpoint_with_dropout(device, compiler):
     compiled = torch.compile(
         lambda *inputs: checkpoint(block, *inputs, use_reentrant=False), fullgraph=True, backend="aot_eager"
     )
-    assert_same_step(step(block, compiled, x, documents, mask), step(block, block, x, documents, mask))
+    # On a GPU, the compiler would give the checkpoint a generator of its own, and so another seed.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        assert_same_step(step(block, compiled, x, documents, mask), step(block, block, x, documents, mask))
+
+
+def test_a_compiled_checkpoint_recomputes_its_own_pattern(device, compiler):
+    """With the identity as V, the output is the weights, and so is the transpose of dV."""
+    q = random(1, 32, 1, 32, device=device)
+    v = torch.eye(32, device=device, dtype=q.dtype)[None, :, None].requires_grad_()
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def attend(v):
+        return checkpoint(foveal.flash_attn_func, q, q, v, 0.5, use_reentrant=False)
+
+    for _ in range(2):
+        out = attend(v)
+        (dv,) = torch.autograd.grad(out, v, v.detach())
+        assert torch.equal(dv.transpose(1, 3) == 0, out == 0) and 400 < (out == 0).sum() < 620
 
 
 def test_a_compiled_function_takes_new_numbers(device, compiler):
@@ -185,4 +202,7 @@ def test_flops_count_the_visible_pairs():
         return counter.get_total_flops()
 
     assert count(causal=True, dropout_p=0.1, bias=torch.zeros(256)) == count(causal=True) > 0
-    assert count(mask=foveal.Mask.from_function(lambda b, h, q, k: k % 4 == 0, 128, 256)) == count() // 4
+    assert (
+        count(mask=foveal.Mask.from_function(lambda b, h, q, k: k % 4 == 0, 128, 256, device="cpu"))
+        == count() // 4
+    )

@@ -207,6 +207,18 @@ Action move_matrices(Instruction& in) {
   };
 }
 
+Action transpose_matrix(const Instruction& in) {
+  return
+      [to = in.arguments.at(0).items.at(0), from = in.arguments.at(1).items.at(0)](Warp& warp, Mask lanes) {
+        if (!is_whole(warp, lanes)) return;
+        std::array<u16, 64> rows;
+        std::array<u16, 64> columns;
+        std::memcpy(rows.data(), warp.row(from).data(), sizeof rows);
+        for (int i = 0; i < 64; ++i) columns[i] = rows[i % 8 * 8 + i / 8];
+        std::memcpy(warp.row(to).data(), columns.data(), sizeof columns);
+      };
+}
+
 bool has_16_bit_operands(const Instruction& in) {
   return in.types.size() >= 3 && in.type().bits == 32 && in.types[1].is_float() && in.types[1].bits == 16;
 }
@@ -216,6 +228,7 @@ bool has_16_bit_operands(const Instruction& in) {
 Action decode_matrix(Instruction& in) {
   in.ignore({"sync", "aligned"});
   if ((in.name == "ldmatrix" || in.name == "stmatrix") && in.take("m8n8")) return move_matrices(in);
+  if (in.name == "movmatrix" && in.take("m8n8") && in.take("trans")) return transpose_matrix(in);
   if (in.name == "mma" && has_16_bit_operands(in) && in.take("m16n8k16") && in.take("row") && in.take("col"))
     return in.types[1].kind == Type::kBFloat ? mma<BFloat>(in) : mma<Half>(in);
   if (in.name != "wgmma") return {};

@@ -68,10 +68,11 @@ struct alignas(1024) Tile {
     return {columns(column / kPanelColumns).start + column % kPanelColumns / 8};
   }
 
-  /// Reads the first 64 columns, as the 64 rows of a warpgroup.
-  __device__ void read_transposed(Fragment<kRows>& to) const {
+  /// Reads the 64 columns of a panel, as the 64 rows of a warpgroup.
+  __device__ void read_transposed(Fragment<kRows>& to, int panel = 0) const {
     const u32 lane = threadIdx.x % 32;
-    const u32 first = chunk_address(lane / 16 * 8 + lane % 8, threadIdx.x / 32 % 4 * 2 + lane / 8 % 2);
+    const u32 first = chunk_address(lane / 16 * 8 + lane % 8, threadIdx.x / 32 % 4 * 2 + lane / 8 % 2) +
+                      panel * kPanelBytes;
 #pragma unroll
     for (int step = 0; step < kRows / 16; ++step) {
       u32* pairs = to.pairs + 4 * step;

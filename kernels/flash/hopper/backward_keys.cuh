@@ -86,20 +86,27 @@ class KeyGradMaker {
         selected[part] = shared_.selected[stage][part][thread_index_anew() % (2 * kWarpgroupThreads)];
       }
     }
+    Fragment<Traits::kStepRows> bias;
+    if constexpr (Traits::Score::kStagesBias)
+      shared_.bias[stage].read_transposed(bias, first_key_ / kPanelColumns);
     Scores weights;  // S, then P
     Scores grads;    // dP - delta, then dS
     if constexpr (Traits::kStartsBoth) grads.fill_columns(stats.minus_delta + row);
     start_against(weights, keys_, shared_.k, shared_.q[stage], Sum::kReplace);  // Sᵀ = K Qᵀ
     if constexpr (Traits::kStartsBoth) start_weight_grads(grads, stage);
     if constexpr (kHasNarrowRange<Element> && !Traits::Score::kUnscales) lse.subtract(lse_shift);
-    u32 kept = ~0u;
+    typename Work<Traits>::Kept kept;
     if constexpr (Traits::Score::kDrops)
-      kept = anew(work.kept_weights(params_, note.head, own_key(), stats.first_row + row));
+      kept = work.kept_weights(params_, note.head, own_key(), stats.first_row + row);
     wait_products<Traits::kStartsBoth>(weights);
 
     Scores slopes;  // of the score policy
-    if constexpr (!Traits::Score::kIsPlain)
+    if constexpr (Traits::Score::kStagesBias) {
+      work.shape(weights, slopes, params_, stats.head_value, note.head, own_key(), stats.first_row + row,
+                 bias);
+    } else if constexpr (!Traits::Score::kIsPlain) {
       work.shape(weights, slopes, params_, stats.head_value, note.head, own_key(), stats.first_row + row);
+    }
     if constexpr (Traits::Score::kUnscales) {  // Such a policy has needed the registers.
       pin(weights);
       lse.read(stats.lse + row);
@@ -154,11 +161,10 @@ class KeyGradMaker {
   }
 
   /// Takes dP out of dP - delta where the weight was dropped.
-  static __device__ void drop(Scores& grads, u32 kept, const float* minus_delta) {
+  static __device__ void drop(Scores& grads, auto kept, const float* minus_delta) {
     Scores without;
     without.fill_columns(minus_delta);
-#pragma unroll
-    for (int i = 0; i < Scores::kSize; ++i) grads[i] = kept >> i & 1 ? grads[i] : without[i];
+    kept.merge(grads, without);
   }
 
   /// Starts to add dPᵀ = V dOᵀ.

@@ -8,7 +8,8 @@ namespace foveal::hopper::backward {
 template <class Traits>
 __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Work<Traits>& work) {
   const Sequences& all = params.sequences;
-  const auto [sequence, head, turn, tiles] = place<Side::kKeys, kBackwardKeys>(all, params.schedule, ticket);
+  const auto [sequence, head, turn, tiles] =
+      place<Side::kKeys, kBackwardKeys, Traits::Score::kStagesBias>(all, params.schedule, ticket);
   if (tiles == 0) {
     work.walk.visits = -1;
     return;
@@ -51,7 +52,8 @@ __device__ void load_keys_and_values(const FlashBackwardParams& params, SharedPl
 template <class Traits>
 __device__ void draw_work_and_load(const FlashBackwardParams& params, SharedPlan<Traits>& shared) {
   constexpr u32 kSelectionBytes = Traits::Mask::kHasBits ? sizeof(shared.selected[0]) : 0;
-  constexpr u32 kStepBytes = sizeof(shared.q[0]) + sizeof(shared.dout[0]) + sizeof(QueryTileStats);
+  constexpr u32 kStepBytes =
+      sizeof(shared.q[0]) + sizeof(shared.dout[0]) + sizeof(QueryTileStats) + SharedPlan<Traits>::kBiasBytes;
   u32 use = 0;
   u32 handed_on = 0;
   for (u32 item = 0;; ++item) {
@@ -95,6 +97,8 @@ __device__ void draw_work_and_load(const FlashBackwardParams& params, SharedPlan
         load_rows(shared.q[stage], filled, params.q, at);
         load_rows(shared.dout[stage], filled, params.dout, at);
         load_bytes(&shared.stats[stage], filled, stats + head, sizeof(QueryTileStats));
+        if constexpr (Traits::Score::kStagesBias)
+          load_rows(shared.bias[stage], filled, params.bias, at, work.keys.row);
         if (note.has_bits) {
           load_bytes(shared.selected[stage], filled, selection->words + step * kSelectionBytes / 4,
                      kSelectionBytes);

@@ -62,8 +62,19 @@ struct StepNote {
   short is_cut;
 };
 
+template <class Traits, bool = Traits::Score::kStagesBias>
+struct BiasStages {
+  static constexpr u32 kBiasBytes = 0;
+};
+
 template <class Traits>
-struct SharedPlan {
+struct BiasStages<Traits, true> {
+  static constexpr u32 kBiasBytes = tile_bytes(Traits::kStepRows, kBackwardKeys);
+  Tile<Traits::kStepRows, kBackwardKeys> bias[Traits::kStages];
+};
+
+template <class Traits>
+struct SharedPlan : BiasStages<Traits> {
   // The pass for dV alone has the smallest tiles in place of those that it does not use.
   static constexpr int kKeysForDk = Traits::kMakesDkDq ? kBackwardKeys : 8;
 

@@ -2,6 +2,7 @@
 //
 // A block stays resident and draws work items: one head of 64 queries for each of its compute warpgroups.
 // Three producer warps load Q, K and V; the one for K also draws the items and posts them to the others.
+// The fourth loads the bias, if that is staged.
 //
 // In each step a compute warpgroup starts S = Q Kᵀ for one tile of keys and O += P V for the tile before,
 // and takes the softmax of S while the second product runs. One warpgroup's softmax also runs under
@@ -44,8 +45,16 @@ struct Work : QueryTile<Traits> {
   __device__ bool is_stop() const { return this->walk.key_end == 0; }
 };
 
+template <class Traits, bool = Traits::Score::kStagesBias>
+struct BiasStages {};
+
 template <class Traits>
-struct SharedPlan {
+struct BiasStages<Traits, true> {
+  Tile<Traits::kQueries, Traits::kKeys> bias[Traits::kStages];
+};
+
+template <class Traits>
+struct SharedPlan : BiasStages<Traits> {
   Tile<Traits::kQueries, Traits::kHeadDim> q;
   Tile<Traits::kKeys, Traits::kHeadDim> k[Traits::kStages];
   Tile<Traits::kKeys, Traits::kValueDim> v[Traits::kStages];
@@ -53,12 +62,14 @@ struct SharedPlan {
   Ring<Traits::kStages> k_ring;
   Ring<Traits::kStages> v_ring;
   Mailbox<Work<Traits>, 4> work;
+  Ring<Traits::kStages> bias_ring;
 };
 
 template <class Traits>
 __device__ void describe_work(const FlashForwardParams& params, u32 ticket, Work<Traits>& work) {
   const Sequences& all = params.sequences;
-  const Placement placement = place<Side::kQueries, Traits::kQueries>(all, params.schedule, ticket);
+  const Placement placement =
+      place<Side::kQueries, Traits::kQueries, Traits::Score::kStagesBias>(all, params.schedule, ticket);
   const auto& [sequence, head, rank, tiles] = placement;
   if (tiles == 0) {
     work.walk.key_end = 0;
@@ -118,6 +129,19 @@ __device__ void load_queries(const FlashForwardParams& params, SharedPlan<Traits
   });
 }
 
+template <class Traits>
+__device__ void load_bias(const FlashForwardParams& params, SharedPlan<Traits>& shared) {
+  prefetch_descriptor(params.bias);
+  u32 use = 0;
+  shared.work.for_each([&](u32, const Work<Traits>& work) {
+    for (int step = work.walk.key_begin; step < work.walk.key_end; step = work.walk.after(step), ++use) {
+      auto& tile = shared.bias[shared.bias_ring.stage(use)];
+      load_rows(tile, shared.bias_ring.acquire(use, tile.kBytes), params.bias, work.queries,
+                Traits::Mask::kIsListed ? work.walk.key_at(step) : step);
+    }
+  });
+}
+
 /// One compute warpgroup. A long score function would keep its steps from being inlined, and a call
 /// serialises the `wgmma`s.
 template <class Traits>
@@ -131,9 +155,10 @@ class Attender {
     begin_item();
     Scores scores;
     start_scores(scores);
+    draw();
     wait_products<0>(scores);
     weigh(scores, true);
-    weights_ = to_fragment<Element>(scores);
+    round_weights(scores);
     out_.clear();
 
     for (;;) {
@@ -161,12 +186,13 @@ class Attender {
     Scores scores;
     start_scores(scores);
     start_values();
+    draw();
     wait_products<1>(scores);
     const bool must_correct = weigh(scores, false);
     wait_products<0>(out_);
     shared_.v_ring.release(use_ - 2);
     if (must_correct) out_.scale_rows(corrections_);
-    weights_ = to_fragment<Element>(scores);
+    round_weights(scores);
   }
 
   __device__ __forceinline__ void step_into_item() {
@@ -176,11 +202,12 @@ class Attender {
     start_values();
     const Ending ending = end_rows();
     softmax_ = {};
+    draw();
     wait_products<1>(scores);
     weigh(scores, true);
     wait_products<0>(out_);
     shared_.v_ring.release(use_ - 2);
-    weights_ = to_fragment<Element>(scores);
+    round_weights(scores);
     write_rows(ending);
     out_.clear();
   }
@@ -216,23 +243,45 @@ class Attender {
     start_product<Element, Traits::kKeys>(out_, weights_, values, Sum::kAdd);
   }
 
+  /// Finds dropout's pattern while the GEMM for S runs.
+  __device__ __forceinline__ void draw() {
+    if constexpr (Traits::Score::kDrops)
+      kept_ = shared_.work[item_].kept_weights(params_, own_row(), bits_.key(key_));
+  }
+
   /// Turns a tile's scores into weights and moves on to the next. Returns whether `out_` needs correcting.
   __device__ __forceinline__ bool weigh(Scores& scores, bool is_first) {
     shared_.k_ring.release(use_);
     if (Traits::kQueriesInRegisters ? is_first : walk().after(key_) >= key_end_)
       shared_.q_ring.release(item_);
-    const int key = bits_.key(key_);
-    if constexpr (!Traits::Score::kIsPlain) shared_.work[item_].shape(scores, params_, own_row(), key);
+    if constexpr (!Traits::Score::kIsPlain) shape(scores);
     mask(scores);
     ++use_;
     key_ = walk().after(key_);
     find_bits();
     const bool must_correct = softmax_.advance(scores, params_.scales.outer, corrections_);
-    if constexpr (Traits::Score::kDrops) shared_.work[item_].drop(scores, params_, own_row(), key);
     // This wait also keeps ptxas from hoisting the wait for P V above the exponentials.
     pin(scores);
     if (key_ < key_end_) shared_.k_ring.wait_filled(use_);
     return must_correct;
+  }
+
+  __device__ __forceinline__ void shape(Scores& scores) {
+    const PairSites sites = shared_.work[item_].sites(params_, own_row(), bits_.key(key_));
+    if constexpr (Traits::Score::kStagesBias) {
+      Fragment<Traits::kKeys> bias;
+      shared_.bias_ring.wait_filled(use_);
+      shared_.bias[shared_.bias_ring.stage(use_)].read(bias, first_row());
+      shape_scores<typename Traits::Score>(scores, params_.scales, with_bias(sites, bias));
+      shared_.bias_ring.release(use_);
+    } else {
+      shape_scores<typename Traits::Score>(scores, params_.scales, sites);
+    }
+  }
+
+  __device__ __forceinline__ void round_weights(const Scores& scores) {
+    weights_ = to_fragment<Element>(scores);
+    if constexpr (Traits::Score::kDrops) kept_.apply(weights_);
   }
 
   __device__ void find_bits() { bits_.find(walk(), key_, first_row()); }
@@ -279,6 +328,7 @@ class Attender {
   Accumulator<Traits::kValueDim> out_;
   OnlineSoftmax<Element> softmax_;
   float corrections_[2];
+  typename Work<Traits>::Kept kept_;
   typename Traits::Mask::template TileBits<Traits::kKeys> bits_;  // of the tile being scored
 };
 
@@ -296,7 +346,8 @@ __global__ __launch_bounds__(kPlan.threads(),
     shared.q_ring.init(1, kComputeWarps);
     shared.k_ring.init(1, kComputeWarps);
     shared.v_ring.init(1, kComputeWarps);
-    shared.work.init(kComputeWarps + 2);
+    if constexpr (Score::kStagesBias) shared.bias_ring.init(1, kComputeWarps);
+    shared.work.init(kComputeWarps + (Score::kStagesBias ? 3 : 2));
     fence_shared_for_async();
   }
   __syncthreads();
@@ -309,6 +360,9 @@ __global__ __launch_bounds__(kPlan.threads(),
     if (warp == 0) draw_work_and_load_keys(params, shared);
     if (warp == 1) load_values(params, shared);
     if (warp == 2) load_queries(params, shared);
+    if constexpr (Score::kStagesBias) {
+      if (warp == 3) load_bias(params, shared);
+    }
   } else {
     grow_registers<Traits::kComputeRegisters>();
     Attender<Traits>(params, shared, warpgroup - 1).run();

@@ -20,6 +20,9 @@ inline constexpr int kBackwardThreads = 4 * kWarpgroupThreads;
 /// For wide heads: a loader, a scorer and two summers.
 inline constexpr int kWideThreads = 4 * kWarpgroupThreads;
 
+/// For the gradients of a score's inputs: two summers and a loader.
+inline constexpr int kScoreSumThreads = 3 * kWarpgroupThreads;
+
 /// The shape of a forward kernel.
 struct FlashForwardPlan {
   int head_dim;  // both rounded up to 16

@@ -133,9 +133,9 @@ class GradMaker {
     const Stage<Traits>& stage = shared_.stages[step % 2];
     Scores weights = {};  // S, then P, then P times the score policy's slope
     Fragment<Traits::kStepRows> p;
-    u32 kept = ~0u;
+    typename KeyTile<Traits>::Kept kept;
     if constexpr (Traits::Score::kDrops)
-      kept = anew(work_.kept_weights(params_, shared_.steps[step].head, own_key(), shared_.steps[step].row));
+      kept = work_.kept_weights(params_, shared_.steps[step].head, own_key(), shared_.steps[step].row);
     if constexpr (kMakesDv) {
       if constexpr (kMakesDk) {
         add_product<Element, Traits::kHeadDim>(weights, shared_.k.rows(first_key_), stage.q.rows());
@@ -164,7 +164,7 @@ class GradMaker {
       minus_delta.read(stage.stats.minus_delta + row_in_tile(step));
 #pragma unroll
       for (int i = 0; i < Scores::kSize; ++i)
-        grads[i] = ((kept >> i & 1 ? grads[i] : 0.f) + minus_delta.of(i)) * weights[i];
+        grads[i] = ((kept.has(i) ? grads[i] : 0.f) + minus_delta.of(i)) * weights[i];
       const auto ds = to_fragment<Element>(grads);
       shared_.score_grads.write(ds, first_key_, step % 2 * Traits::kStepRows);
       add_product<Element, Traits::kStepRows>(dk_, ds, stage.q.columns());
@@ -173,7 +173,7 @@ class GradMaker {
 
   /// Returns P, and replaces the scores by what turns dP - delta into dS.
   __device__ Fragment<Traits::kStepRows> weigh(Scores& scores, u32 step, const QueryTileStats& stats,
-                                               u32 kept) const {
+                                               auto kept) const {
     Scores slopes;
     if constexpr (!Traits::Score::kIsPlain)
       work_.shape(scores, slopes, params_, stats.head_value, shared_.steps[step].head, own_key(),

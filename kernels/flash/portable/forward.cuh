@@ -166,7 +166,8 @@ class Attender {
       float corrections[2];
       if (softmax_[block].advance(scores[block], params_.scales.outer, corrections))
         out_[block].scale_rows(corrections);
-      if constexpr (Traits::Score::kDrops) work_.drop(scores[block], params_, own_row(block), key);
+      if constexpr (Traits::Score::kDrops)
+        work_.kept_weights(params_, own_row(block), key).apply(scores[block]);
       weights[block] = to_fragment<Element>(scores[block]);
     }
     add_product<Element, Traits::kKeys>(out_, weights, stage.v.columns());

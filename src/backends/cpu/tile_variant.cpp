@@ -142,28 +142,24 @@ void TileVariant::differentiate(Tile grads, Tile slopes, KeyRange keys, RowSpan 
   }
 }
 
-// A draw serves two keys 8 apart, so the later one is skipped if the earlier is in the tile.
+// A draw serves the keys j, j + 1, j + 8 and j + 9, some of which may lie outside the tile.
 void TileVariant::draw(KeyRange keys, RowSpan span) {
   const Dropout dropout = *variant_.dropout;
   const int origin = attention_.tokens[task_.block->first_token].origin;
+  const int begin = keys.begin - origin;
+  const int end = keys.end - origin;
   const Pair* queries = queries_ + span.first;
   const DropoutStream* streams = streams_ + span.first;
-  std::array<std::array<float, kMostBlockRows>, 2> factors{};
-  for (int i = 0; i < keys.size(); ++i) {
-    const int key = keys.begin + i - origin;
-    const int which = key / 8 % 2;
-    if (which == 1 && i >= 8) continue;
-    for (int lane = 0; lane < span.count; ++lane) {
-      const int query = queries[lane].query;
-      const DropoutDraws draws = streams[lane].draw(query & ~8, key & ~8);
-      for (int later = 0; later < 2; ++later) {
-        const u32 drawn = (query & 8) != 0 ? draws.of(1, later) : draws.of(0, later);
-        factors[later][lane] = drawn >= dropout.threshold ? dropout.factor : 0;
-      }
+  std::array<DropoutDraws, kMostBlockRows> draws{};
+  for (int first = begin & ~15; first < end; first += (first & 7) == 6 ? 10 : 2) {
+    for (int lane = 0; lane < span.count; ++lane)
+      draws[lane] = streams[lane].draw_around(dropout.rate, queries[lane].query, first);
+    for (const int key : {first, first + 1, first + 8, first + 9}) {
+      if (key < begin || key >= end) continue;
+      float* factors = row_of(factors_, key - begin);
+      for (int lane = 0; lane < span.count; ++lane)
+        factors[lane] = draws[lane].keeps(queries[lane].query, key) ? dropout.factor : 0;
     }
-    std::copy_n(factors[which].data(), span.count, row_of(factors_, i));
-    if (which == 0 && i + 8 < keys.size())
-      std::copy_n(factors[1].data(), span.count, row_of(factors_, i + 8));
   }
 }
 

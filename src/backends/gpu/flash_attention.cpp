@@ -138,7 +138,7 @@ class Backward {
     score_grads_.find_lse_remainders(stats_.data_as<QueryTileStats>());
     run_passes();
     if (plan_.query_pass) run_query_pass(*plan_.query_pass, *query_pass_mask_);
-    score_grads_.run(stats_.data_as<QueryTileStats>());
+    score_grads_.run(stats_.data_as<QueryTileStats>(), plan_.score_sums, plan_.make_input, multiprocessors_);
     if (parts_ > 1) {
       add_parts(dk_parts_, problem_.dk);
       add_parts(dv_parts_, problem_.dv);
@@ -250,6 +250,7 @@ class Backward {
     for (const FlashKernel& pass : plan_.passes) {
       params.q = input(inputs_.q, pass.query_rows);
       params.dout = input(problem_.dout, pass.query_rows);
+      if (pass.stages_bias) params.bias = bias_input(inputs_, plan_.make_input, pass.query_rows);
       runtime::launch(context_, device_, pass.spec,
                       {blocks_for(target_, plan_.is_persistent, key_items_), pass.threads, pass.shared_bytes},
                       &params);
@@ -342,8 +343,9 @@ void flash_forward(const Context& context, const Target& target, const FlashAtte
   const CallMask mask(context, problem, layout.sequences(), plan.tile_keys, Pass::kForward);
   mask.prepare(layout.sequences());
 
-  const FlashForwardParams<Input> params = forward_params(
-      target, problem, layout.sequences(), mask, ticket.data_as<int>(), plan.make_input, plan.tile_keys);
+  FlashForwardParams<Input> params = forward_params(target, problem, layout.sequences(), mask,
+                                                    ticket.data_as<int>(), plan.make_input, plan.tile_keys);
+  if (kernel.stages_bias) params.bias = bias_input(problem, plan.make_input, kernel.query_rows);
   runtime::launch(context, device, kernel.spec, {blocks, kernel.threads, kernel.shared_bytes}, &params);
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/gpu/flash_variant.hpp"
+#include "backends/gpu/score_grads.hpp"
 #include "flash/params.hpp"
 #include "problem/flash_attention.hpp"
 
@@ -14,15 +15,12 @@ namespace foveal::gpu {
 constexpr int sum_registers(int columns) { return columns / 2; }
 constexpr int operand_registers(int columns) { return columns / 4; }
 
-/// Makes the `Input` through which a kernel reads a [batch, token, head, channel] tensor in tiles of `rows`.
-template <class Input>
-using MakeInput = Input (*)(const TensorView& tensor, bool is_packed, int rows);
-
 struct FlashKernel {
   runtime::KernelSpec spec;
   int threads;
   int shared_bytes;
   int query_rows;  // that it loads at once
+  bool stages_bias = false;
 };
 
 template <class Input>
@@ -46,6 +44,7 @@ struct FlashBackwardLaunches {
   bool is_bound_by_l2 = false;
   /// Makes dQ by tiles of queries, if the other passes do not. There is then no accumulation buffer.
   std::optional<FlashKernel> query_pass;
+  ScoreSumKernel score_sums = kPortableScoreSums;
 };
 
 /// `Input` is TensorMap or HeadTensor.

@@ -1,5 +1,7 @@
 #include "backends/gpu/flash_variant.hpp"
 
+#include <cstdint>
+
 namespace foveal::gpu {
 namespace {
 
@@ -13,6 +15,16 @@ constexpr int kPairRegisters = 24;
 bool is_unscaled(const FlashAttentionProblem& problem) { return problem.bias || problem.score_mod; }
 
 bool reads_pairs(const FlashAttentionProblem& problem) { return is_unscaled(problem) || problem.dropout; }
+
+bool can_stage_bias(const FlashAttentionProblem& problem) {
+  if (!problem.bias || problem.bias->dtype() == DType::kFloat32) return false;
+  const TensorView& bias = *problem.bias;
+  const auto is_aligned = [&](int axis) {
+    return bias.size(axis) == 1 || (bias.stride(axis) >= 0 && bias.stride(axis) % 8 == 0);
+  };
+  return bias.stride(3) == 1 && reinterpret_cast<std::uintptr_t>(bias.data()) % 16 == 0 && is_aligned(0) &&
+         is_aligned(1) && is_aligned(2);
+}
 
 bool has_traced_slope(const FlashAttentionProblem& problem) {
   if (!problem.score_mod) return false;
@@ -43,7 +55,8 @@ std::string FlashVariant::score_policy(bool with_score_mod) const {
   const auto add = [&](const std::string& step) { steps.append(steps.empty() ? "" : ",").append(step); };
   scores.for_each_step([&](auto step) { add(std::string("foveal::") + step.kName); });
   if (is_unscaled(problem)) add("foveal::Unscale");
-  if (problem.bias) add(instantiate("foveal::Bias", bias_type_of(problem)));
+  if (problem.bias)
+    add(instantiate(stages_bias ? "foveal::StagedBias" : "foveal::Bias", bias_type_of(problem)));
   if (problem.score_mod && with_score_mod) add(score_mod_of(problem));
   if (problem.dropout) add("foveal::Drop");
   if (problem.max_logits) add("foveal::MaxLogit");

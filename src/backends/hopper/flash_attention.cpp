@@ -46,6 +46,21 @@ constexpr gpu::WideKernel<TensorMap> kWideKernel = {.header = "flash/hopper/wide
                                                     .is_bound_by_l2 = true,
                                                     .make_input = bounded_map};
 
+constexpr gpu::ScoreSumKernel kScoreSums = {.header = "flash/hopper/score_grads.cuh",
+                                            .name = "foveal::hopper::score_sums",
+                                            .threads = kScoreSumThreads,
+                                            .shared_bytes = kMaxSharedBytes,
+                                            .is_persistent = true,
+                                            .has_tma = true};
+
+/// Wider heads leave no shared memory for the tiles of a bias.
+FlashVariant variant_of(const auto& problem) {
+  FlashVariant variant(problem, kWidthStep);
+  variant.stages_bias =
+      gpu::can_stage_bias(variant.problem) && variant.head_dim <= 128 && variant.value_dim <= 128;
+  return variant;
+}
+
 FlashForwardPlan forward_plan(const FlashVariant& variant) {
   FlashForwardPlan plan = {.head_dim = variant.head_dim,
                            .value_dim = variant.value_dim,
@@ -86,15 +101,16 @@ struct BackwardBuffers {
 
 // From the best to the smallest. A slot that lets the query warpgroup run on is worth more than a third
 // stage.
-constexpr std::array<BackwardBuffers, 9> kBackwardBuffers = {{{64, 4, 3},
-                                                              {64, 3, 3},
-                                                              {64, 2, 4},
-                                                              {64, 2, 3},
-                                                              {32, 4, 3},
-                                                              {32, 4, 2},
-                                                              {32, 3, 2},
-                                                              {32, 3, 0},
-                                                              {32, 2, 0}}};
+constexpr std::array<BackwardBuffers, 10> kBackwardBuffers = {{{64, 4, 3},
+                                                               {64, 3, 3},
+                                                               {64, 2, 4},
+                                                               {64, 2, 3},
+                                                               {64, 2, 2},
+                                                               {32, 4, 3},
+                                                               {32, 4, 2},
+                                                               {32, 3, 2},
+                                                               {32, 3, 0},
+                                                               {32, 2, 0}}};
 
 // What a warpgroup that owns keys has for matrices, and what it needs for the scores of one step: P, dP and
 // the score policy's slopes. If it starts S and dP together, it also needs the rounded P, and more of all
@@ -114,8 +130,10 @@ FlashBackwardPlan main_pass(const FlashVariant& variant, bool makes_dv) {
   const auto fits = [&](const BackwardBuffers& buffers) {
     constexpr int kScoreGradBytes = kScoreGradStages * tile_bytes(kBackwardKeys, kQueryTileRows);
     constexpr int kSumBytes = kQueryTileRows * kPanelColumns * 4;
-    const int bytes = pair_bytes(kBackwardKeys) + buffers.stages * pair_bytes(buffers.step_rows) +
-                      kScoreGradBytes + buffers.sum_slots * kSumBytes;
+    const int bias_bytes = variant.stages_bias ? tile_bytes(buffers.step_rows, kBackwardKeys) : 0;
+    const int bytes = pair_bytes(kBackwardKeys) +
+                      buffers.stages * (pair_bytes(buffers.step_rows) + bias_bytes) + kScoreGradBytes +
+                      buffers.sum_slots * kSumBytes;
     // The bookkeeping has room for the bits of 64 queries.
     const int selection_bytes = variant.has_bits && buffers.stages * buffers.step_rows > 64 ? 4096 : 0;
     const bool can_fill_slots = buffers.sum_slots <= kSumWriters * ceil_div(variant.head_dim, kPanelColumns);
@@ -145,7 +163,8 @@ gpu::FlashKernel backward_kernel(const FlashVariant& variant, const FlashBackwar
   return {.spec = {"flash/hopper/backward.cuh", variant.kernel("foveal::hopper::flash_backward", fields)},
           .threads = kBackwardThreads,
           .shared_bytes = kMaxSharedBytes,
-          .query_rows = plan.step_rows};
+          .query_rows = plan.step_rows,
+          .stages_bias = variant.stages_bias};
 }
 
 }  // namespace
@@ -153,7 +172,7 @@ gpu::FlashKernel backward_kernel(const FlashVariant& variant, const FlashBackwar
 gpu::FlashForwardLaunches<TensorMap> plan_flash_forward(const Target& /*target*/,
                                                         const ops::FlashAttentionProblem& problem) {
   if (gpu::has_wide_heads(problem)) return kWideKernel.forward(problem);
-  const FlashVariant variant(problem, kWidthStep);
+  const FlashVariant variant = variant_of(problem);
   const FlashForwardPlan plan = forward_plan(variant);
   const std::string fields =
       gpu::initialise("foveal::hopper::FlashForwardPlan", Named{"head_dim", plan.head_dim},
@@ -164,7 +183,8 @@ gpu::FlashForwardLaunches<TensorMap> plan_flash_forward(const Target& /*target*/
                               variant.kernel("foveal::hopper::flash_forward", fields)},
                      .threads = plan.threads(),
                      .shared_bytes = kMaxSharedBytes,
-                     .query_rows = plan.warpgroups * kWarpgroupRows},
+                     .query_rows = plan.warpgroups * kWarpgroupRows,
+                     .stages_bias = variant.stages_bias},
           .tile_keys = plan.tile_keys,
           .is_persistent = true,
           .make_input = bounded_map};
@@ -172,13 +192,18 @@ gpu::FlashForwardLaunches<TensorMap> plan_flash_forward(const Target& /*target*/
 
 gpu::FlashBackwardLaunches<TensorMap> plan_flash_backward(const Target& /*target*/,
                                                           const ops::FlashAttentionGradProblem& problem) {
-  if (gpu::has_wide_heads(problem.forward)) return kWideKernel.backward(problem);
-  const FlashVariant variant(problem, kWidthStep);
+  if (gpu::has_wide_heads(problem.forward)) {
+    auto launches = kWideKernel.backward(problem);
+    launches.score_sums = kScoreSums;
+    return launches;
+  }
+  const FlashVariant variant = variant_of(problem);
   gpu::FlashBackwardLaunches<TensorMap> launches = {.tile_keys = kBackwardKeys,
                                                     .sum_columns = round_up(variant.head_dim, kPanelColumns),
                                                     .is_persistent = true,
                                                     .make_input = bounded_map,
-                                                    .is_bound_by_l2 = true};
+                                                    .is_bound_by_l2 = true,
+                                                    .score_sums = kScoreSums};
   if (variant.is_listed && !problem.deterministic) {
     launches.finish = {
         .spec = {"flash/hopper/finish.cuh", gpu::instantiate("foveal::hopper::flash_finish", variant.dtype,

@@ -93,6 +93,32 @@ struct Walk {
 /// The first of this thread's two rows in a tile.
 __device__ inline int own_row() { return threadIdx.x / 32 * 16 + lane_index() / 4; }
 
+/// Bit i tells whether the pair of the thread's value i of a block is visible.
+template <bool kRowsAreKeys>
+__device__ u32 seen_bits(const ScoreGradParams& params, const Place& at) {
+  const int row = at.row + own_row();
+  const int cell = cell_at<kRowsAreKeys>(params.visible, {at.batch, at.head, row, at.column});
+  if (cell == kEmptyCell) return 0;
+  const auto sees = [&](int down, int across) {
+    const auto& [mask, band, queries, keys] = params.visible;
+    const int query = kRowsAreKeys ? across : down;
+    const int key = kRowsAreKeys ? down : across;
+    const int ahead = key - (query + (keys - queries));
+    if (query >= queries || key >= keys || ahead < -band.left || ahead > band.right) return false;
+    return cell == kFullCell || mask.bits[cell].sees(query % kCellQueries, key % kCellKeys);
+  };
+  // These two corners have the extremes of the queries, of the keys and of their distance.
+  if (cell == kFullCell && sees(row + 8, at.column) && sees(row, at.column + kScoreGradColumns - 1))
+    return ~0u;
+  u32 bits = 0;
+#pragma unroll 4
+  for (int i = 0; i < Scores::kSize; ++i) {
+    const int across = at.column + fragment_column() + Scores::column_of(i);
+    bits |= u32{sees(row + 8 * Scores::half_of(i), across)} << i;
+  }
+  return bits;
+}
+
 /// The statistics of a thread's queries in a tile. A kernel reads them before its GEMMs, which hide the wait.
 template <bool kRowsAreKeys>
 struct QueryStats {
@@ -136,6 +162,7 @@ template <class Score, class Mod, bool kRowsAreKeys>
 struct Terms {
   const ScoreGradParams& params;
   Place at;
+  u32 seen;
   const QueryStats<kRowsAreKeys>& stats;
   const Scores& products;
   const Scores& weight_grads;
@@ -159,8 +186,7 @@ struct Terms {
     const VisibleCells& visible = params.visible;
     const VariantInputs& variant = params.variant;
     const int row = at.row + own_row();
-    const int cell = cell_at<kRowsAreKeys>(visible, {at.batch, at.head, row, at.column});
-    if (cell == kEmptyCell) return;
+    if (!__any_sync(kAllLanes, seen != 0)) return;
 
     const Pair corner = {at.batch, at.head, kRowsAreKeys ? at.column : row, kRowsAreKeys ? row : at.column};
     const auto sites = with_bias({{corner.query + (visible.keys - visible.queries) - corner.key,
@@ -168,7 +194,6 @@ struct Terms {
                                   variant,
                                   corner},
                                  bias...);
-    const u32 seen = seen_bits(cell, row);
     KeptWeights<kScoreGradColumns, kRowsAreKeys> kept;
     if constexpr (Score::kDrops) {
       kept = {DropoutStream::of(*variant.dropout.seed, at.batch, variant.heads, at.head),
@@ -187,30 +212,6 @@ struct Terms {
       if constexpr (Score::kDrops) grad *= variant.dropout.factor;
       use(i, trace, fast_exp2(seen >> i & 1 ? exponent : -kInfinity), grad);
     }
-  }
-
- private:
-  /// Bit i tells whether the pair of value i is visible.
-  __device__ u32 seen_bits(int cell, int row) const {
-    const auto sees = [&](int cell, int down, int across) {
-      const auto& [mask, band, queries, keys] = params.visible;
-      const int query = kRowsAreKeys ? across : down;
-      const int key = kRowsAreKeys ? down : across;
-      const int ahead = key - (query + (keys - queries));
-      if (query >= queries || key >= keys || ahead < -band.left || ahead > band.right) return false;
-      return cell == kFullCell || mask.bits[cell].sees(query % kCellQueries, key % kCellKeys);
-    };
-    // These two corners have the extremes of the queries, of the keys and of their distance.
-    if (cell == kFullCell && sees(kFullCell, row + 8, at.column) &&
-        sees(kFullCell, row, at.column + kScoreGradColumns - 1))
-      return ~0u;
-    u32 bits = 0;
-#pragma unroll 4
-    for (int i = 0; i < Scores::kSize; ++i) {
-      const int across = at.column + fragment_column() + Scores::column_of(i);
-      bits |= u32{sees(cell, row + 8 * Scores::half_of(i), across)} << i;
-    }
-    return bits;
   }
 };
 

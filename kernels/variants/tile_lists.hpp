@@ -27,9 +27,8 @@ struct VisibleCells {
   constexpr IndexRange band_keys(int row) const {
     const int first = row * kCellQueries;
     if (first >= queries) return {0, 0};
-    const int begin = larger(first + keys - queries - band.left, 0);
-    const int end = smaller(smaller(first + kCellQueries, queries) + keys - queries + band.right, keys);
-    return begin < end ? IndexRange{begin, end} : IndexRange{0, 0};
+    const IndexRange range = band_of(first, smaller(kCellQueries, queries - first), false);
+    return range.begin < range.end ? range : IndexRange{0, 0};
   }
 
   /// What the band lets `count` queries from `first` see, or the queries that see so many keys.

@@ -105,20 +105,27 @@ class Summer {
 
   __device__ __forceinline__ void add_tile(Sums& sums, const Place& at, u32 item) {
     const score_grads::QueryStats<Sums::kRowsAreKeys> stats(params_, at);
+    const auto block_at = [&](int block) {
+      return Place{at.batch, at.head, at.row, at.column + block * kScoreGradColumns};
+    };
+    u32 seen[Sums::kBlocks];
+#pragma unroll
+    for (int block = 0; block < Sums::kBlocks; ++block)
+      seen[block] = score_grads::seen_bits<Sums::kRowsAreKeys>(params_, block_at(block));
     Accumulator<kColumns> products;
     Accumulator<kColumns> weight_grads;
     multiply(products, params_.head_dim);
     multiply(weight_grads, params_.value_dim);
     for_each_index<0, Sums::kBlocks>([&]<int kBlock>() __attribute__((always_inline)) {
-      constexpr int kColumn = kBlock * kScoreGradColumns;
       const typename Sums::Block terms = {params_,
-                                          {at.batch, at.head, at.row, at.column + kColumn},
+                                          block_at(kBlock),
+                                          seen[kBlock],
                                           stats,
                                           reinterpret_cast<const Blocks&>(products)[kBlock],
                                           reinterpret_cast<const Blocks&>(weight_grads)[kBlock]};
       if constexpr (Sums::Score::kStagesBias) {
         Fragment<kScoreGradColumns> bias;
-        shared_.bias[shared_.bias_ring.stage(item)].read(bias, first_row_, kColumn);
+        shared_.bias[shared_.bias_ring.stage(item)].read(bias, first_row_, kBlock * kScoreGradColumns);
         sums.add(kBlock, terms, bias);
       } else {
         sums.add(kBlock, terms);

@@ -60,7 +60,8 @@ __device__ void for_each_tile(const ScoreSumParams& params, const typename Sums:
     score_grads::Scores products = {};
     score_grads::Scores weight_grads = {};
     multiply_tile<Element, Sums::kRowsAreKeys>(params, at, products, weight_grads);
-    use(typename Sums::Block{params, at, stats, products, weight_grads});
+    use(typename Sums::Block{params, at, score_grads::seen_bits<Sums::kRowsAreKeys>(params, at), stats,
+                             products, weight_grads});
   }
 }
 

@@ -63,6 +63,7 @@ nav:
       - internals/layers.md
       - internals/flash-kernels.md
       - internals/mask-planning.md
+      - internals/sparse-kernels.md
       - internals/mla-kernels.md
       - internals/indexer-kernels.md
       - internals/portable-kernels.md

@@ -85,6 +85,13 @@ ffi::Any precompile_selected(Call& call) {
   return rows(precompile_selected_attention(dtype, head_dim, value_dim, call.value<std::string>()));
 }
 
+ffi::Any precompile_sparse(Call& call) {
+  const DType dtype = call.dtype("dtype");
+  const int head_dim = call.value<int>();
+  const int value_dim = call.value<int>();
+  return rows(precompile_sparse_attention(dtype, head_dim, value_dim, call.value<std::string>()));
+}
+
 ffi::Any precompile_mla(Call& call) {
   const DType dtype = call.dtype("dtype");
   const int key_dim = call.value<int>();
@@ -113,6 +120,7 @@ FOVEAL_EXPORT(precompile_mask_planning, precompile_masks)
 FOVEAL_EXPORT(precompile_flash_attention, precompile_flash)
 FOVEAL_EXPORT(precompile_variant_attention, precompile_variant)
 FOVEAL_EXPORT(precompile_selected_attention, precompile_selected)
+FOVEAL_EXPORT(precompile_sparse_attention, precompile_sparse)
 FOVEAL_EXPORT(precompile_mla_attention, precompile_mla)
 FOVEAL_EXPORT(precompile_indexer, precompile_index)
 

@@ -48,6 +48,10 @@ std::vector<KernelReport> precompile_variant_attention(DType dtype, int head_dim
 std::vector<KernelReport> precompile_selected_attention(DType dtype, int head_dim, int value_dim,
                                                         const std::string& arch = "sm_90a");
 
+/// The same for block-sparse attention, with any size of block and any number of heads.
+std::vector<KernelReport> precompile_sparse_attention(DType dtype, int head_dim, int value_dim,
+                                                      const std::string& arch = "sm_90a");
+
 /// The same for latent attention, sparse and dense, with any number of heads.
 std::vector<KernelReport> precompile_mla_attention(DType dtype, int key_dim, int value_dim,
                                                    const std::string& arch = "sm_90a");

@@ -14,6 +14,14 @@ __device__ inline void copy_chunk(u32 to, const void* from, bool exists) {
       : "memory");
 }
 
+/// The same for 4 bytes.
+__device__ inline void copy_word(u32 to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p; }" ::"r"(to),
+      "l"(from), "r"(u32{exists})
+      : "memory");
+}
+
 /// Closes a group of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -234,6 +234,17 @@ def precompile_selected_attention(
     return [KernelReport(*fields) for fields in reports]
 
 
+def precompile_sparse_attention(
+    dtype: torch.dtype, head_dim: int, value_dim: int, arch: str = "sm_90a"
+) -> list[KernelReport]:
+    """Caches the kernels of `sparse_attention`, for any size of block and any number of heads.
+
+    The arguments are as in `precompile_flash_attention`.
+    """
+    reports = library.precompile_sparse_attention(dtype, head_dim, value_dim, arch)
+    return [KernelReport(*fields) for fields in reports]
+
+
 def precompile_mla_attention(
     dtype: torch.dtype, key_dim: int, value_dim: int, arch: str = "sm_90a"
 ) -> list[KernelReport]:

@@ -14,7 +14,9 @@
 #include "backends/gpu/mask.hpp"
 #include "backends/gpu/matmul.hpp"
 #include "backends/gpu/rowwise.hpp"
+#include "backends/gpu/sparse_attention.hpp"
 #include "backends/hopper/operations.hpp"
+#include "backends/hopper/sparse_attention.hpp"
 #include "backends/portable/operations.hpp"
 #include "problem/rowwise.hpp"
 #include "runtime/log.hpp"
@@ -92,12 +94,18 @@ Operation<ops::MlaAttentionGradProblem> operation() {
 
 template <>
 Operation<ops::SparseAttentionProblem> operation() {
-  return {"sparse_attention_forward", {{"cpu", kOnCpu, cpu::sparse_attention_forward}}};
+  return {"sparse_attention_forward",
+          {{"hopper", hopper::takes_sparse_forward, hopper::plan_sparse_forward, hopper::sparse_forward},
+           {"portable", kOnGpu, gpu::plan_sparse_forward, gpu::sparse_forward},
+           {"cpu", kOnCpu, cpu::sparse_attention_forward}}};
 }
 
 template <>
 Operation<ops::SparseAttentionGradProblem> operation() {
-  return {"sparse_attention_backward", {{"cpu", kOnCpu, cpu::sparse_attention_backward}}};
+  return {"sparse_attention_backward",
+          {{"hopper", hopper::takes_sparse_backward, hopper::plan_sparse_backward, hopper::sparse_backward},
+           {"portable", kOnGpu, gpu::plan_sparse_backward, gpu::sparse_backward},
+           {"cpu", kOnCpu, cpu::sparse_attention_backward}}};
 }
 
 template <>

@@ -5,6 +5,7 @@
 #include "backends/registry.hpp"
 #include "foveal/indexer.hpp"
 #include "foveal/mla_attention.hpp"
+#include "foveal/sparse_attention.hpp"
 #include "foveal/variant_attention.hpp"
 #include "problem/rowwise.hpp"
 #include "rowwise/compressor.hpp"
@@ -77,6 +78,19 @@ void dry_step(DryRun& run, const DryFlashAttention& call) {
   variant_attention_forward(run.context(), inputs, call.options, variant, outputs, more_outputs);
   variant_attention_backward(run.context(), inputs, call.options, variant, outputs, output_grads, grads,
                              more_grads);
+}
+
+void dry_step(DryRun& run, const DrySparseAttention& call) {
+  const SparseAttentionInputs inputs{run.tensor({call.tokens, call.heads, call.head_dim}, call.dtype),
+                                     run.tensor({call.tokens, call.key_heads, call.head_dim}, call.dtype),
+                                     run.tensor({call.tokens, call.key_heads, call.value_dim}, call.dtype),
+                                     run.tensor({call.tokens, call.key_heads, call.slots}, DType::kInt32)};
+  const SparseAttentionOptions options{.block_size = call.block_size, .deterministic = call.deterministic};
+  const SparseAttentionOutputs outputs{run.tensor({call.tokens, call.heads, call.value_dim}, call.dtype),
+                                       run.tensor({call.tokens, call.heads}, DType::kFloat32)};
+  sparse_attention_forward(run.context(), inputs, options, outputs);
+  sparse_attention_backward(run.context(), inputs, options, outputs, {like(run, outputs.out)},
+                            {like(run, inputs.q), like(run, inputs.k), like(run, inputs.v)});
 }
 
 void dry_step(DryRun& run, const DryMlaAttention& call) {

@@ -35,7 +35,20 @@ struct DryMlaAttention {
   bool deterministic = false;
 };
 
+struct DrySparseAttention {
+  DType dtype;
+  std::int64_t head_dim;
+  std::int64_t value_dim;
+  std::int64_t block_size;
+  bool deterministic = false;
+  std::int64_t tokens = 1024;
+  std::int64_t heads = 2;
+  std::int64_t key_heads = 1;
+  std::int64_t slots = 4;  // for each key head
+};
+
 void dry_step(runtime::DryRun& run, const DryFlashAttention& call);
+void dry_step(runtime::DryRun& run, const DrySparseAttention& call);
 void dry_step(runtime::DryRun& run, const DryMlaAttention& call);
 /// The selection, and the loss that imitates `attention`.
 void dry_indexer_step(runtime::DryRun& run, const DryMlaAttention& attention, std::int64_t index_heads,

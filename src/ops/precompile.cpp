@@ -101,6 +101,15 @@ std::vector<KernelReport> precompile_selected_attention(DType dtype, int head_di
                           arch);
 }
 
+std::vector<KernelReport> precompile_sparse_attention(DType dtype, int head_dim, int value_dim,
+                                                      const std::string& arch) {
+  return precompile(dtype, arch, [&](DryRun& run) {
+    for (const std::int64_t block_size : {std::int64_t{1}, ops::kMostBlockSize})
+      ops::dry_step(run,
+                    ops::DrySparseAttention{dtype, head_dim, value_dim, block_size, /*deterministic=*/true});
+  });
+}
+
 std::vector<KernelReport> precompile_mla_attention(DType dtype, int key_dim, int value_dim,
                                                    const std::string& arch) {
   return precompile(dtype, arch, [&](DryRun& run) {

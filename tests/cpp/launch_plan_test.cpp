@@ -12,6 +12,7 @@ namespace {
 
 using ops::DryFlashAttention;
 using ops::DryMlaAttention;
+using ops::DrySparseAttention;
 using runtime::DryRun;
 using testing::HasSubstr;
 
@@ -115,6 +116,28 @@ TEST_P(LaunchPlans, WideHeadsTakeNoScratchForDq) {
                                .heads = 16,
                                .key_heads = 2};
   EXPECT_LE(check_step(call), 9 * call.tokens * call.heads);
+}
+
+TEST_P(LaunchPlans, SparseAttentionAtEveryHeadSize) {
+  for (int head_dim = 8; head_dim <= 256; head_dim += 40) {
+    for (int value_dim = 16; value_dim <= 256; value_dim += 48) {
+      for (const int block_size : {1, 128})
+        check_step(DrySparseAttention{DType::kFloat16, head_dim, value_dim, block_size, true});
+    }
+  }
+}
+
+TEST_P(LaunchPlans, SparseAttentionTakesScratchLikeItsInputs) {
+  for (const std::int64_t tokens : {1, 5000, 1 << 15, 1 << 20}) {
+    for (const DrySparseAttention& call :
+         {DrySparseAttention{DType::kBFloat16, 256, 256, 4, true, tokens, 12, 1, 512},
+          {DType::kFloat16, 128, 128, 128, true, tokens, 64, 4, 16}}) {
+      // The chunks, dK and dV in fp32, and the lists of blocks.
+      const std::int64_t token_bytes =
+          5 * call.heads * call.head_dim + call.key_heads * (8 * call.head_dim + 4 * call.slots);
+      EXPECT_LE(check_step(call), tokens * token_bytes + 650 * kMiB);
+    }
+  }
 }
 
 TEST_P(LaunchPlans, LatentAttentionTakesBoundedScratchBesideItsKeys) {

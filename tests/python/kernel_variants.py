@@ -14,6 +14,9 @@ FLASH_ATTENTION = [
     (FP16, (320, 512), True),
 ]
 
+# (dtype, (D, Dv))
+SPARSE_ATTENTION = [*[(BF16, (width, width)) for width in (64, 128, 256)], (FP16, (128, 128))]
+
 # (dtype, (D, v_dim), heads)
 MLA_ATTENTION = [
     *[(BF16, widths, heads) for widths in ((576, 512), (512, 512)) for heads in (64, 128)],
@@ -46,6 +49,8 @@ def precompile():
     """Yields a report on each kernel."""
     for dtype, widths, softcap in FLASH_ATTENTION:
         yield from foveal.runtime.precompile_flash_attention(dtype, *widths, softcap)
+    for dtype, widths in SPARSE_ATTENTION:
+        yield from foveal.runtime.precompile_sparse_attention(dtype, *widths)
     for dtype, widths, _ in MLA_ATTENTION:
         yield from foveal.runtime.precompile_mla_attention(dtype, *widths)
     for dtype, index_shape, _ in INDEXER:

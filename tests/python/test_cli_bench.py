@@ -15,7 +15,7 @@ from foveal.cli.bench import plan, runner, timing
 from foveal.cli.bench.accuracy import relative_error
 from foveal.cli.bench.case import Implementation
 from foveal.cli.bench.results import CaseResult, Measurement
-from foveal.cli.bench.suites import csa, dense, growth, indexer, latent, layer, mla, model, overhead
+from foveal.cli.bench.suites import csa, dense, growth, indexer, latent, layer, mla, model, overhead, sparse
 from layer_cases import CONFIG
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -36,6 +36,7 @@ CASES = [
     SPARSE,
     mla.LatentAttention("unsorted", 16, 90, queries=40, slots=24, ascending=False, width=160, value_dim=128),
     mla.LatentAttention("causal", 16, 50, queries=40, slots=None, width=160, value_dim=128),
+    sparse.BlockSparse("blocks", 90, 8, 2, 64, slots=5, block_size=4),
     TOPK,
     indexer.Selection("topk-long", 70, 70, 4, 32, long=True, topk=20),
     indexer.Loss("sparse-loss", 40, 90, 4, 32, slots=24, heads=16, width=160),

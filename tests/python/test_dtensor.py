@@ -524,6 +524,21 @@ def masks_biases_and_score_functions(tp, device):
         assert torch.equal(maxima[0], maxima[-1])
 
 
+def sparse_attention(tp, device):
+    mesh = line(device) if tp is None else grid(device, tp)
+    tokens, heads, copies = ([each] * mesh.ndim for each in (Shard(0), Shard(1), Replicate()))
+    for key_heads, of_q, of_keys in ((4, tokens, tokens), (4, heads, heads), (1, heads, copies)):
+        keys = (17, key_heads, 16)
+        inputs = randn(device, q=(13, 8, 16), k=keys, v=keys, learnable_sink=(8,))
+        placements = {"q": of_q, "k": of_keys, "v": of_keys}
+        for shape in ((13, 3), (13, key_heads, 3)):
+            options = {"indices": torch.randint(5, shape, dtype=torch.int32, device=device), "block_size": 4}
+            assert (
+                same_on_dtensors(foveal.sparse_attention, inputs, placements, mesh, ("out",), **options)
+                == of_q
+            )
+
+
 def latent_attention_and_the_indexer(tp, device):
     mesh = line(device) if tp is None else grid(device, tp)
     tokens, heads, copies = ([each] * mesh.ndim for each in (Shard(0), Shard(1), Replicate()))
@@ -594,6 +609,7 @@ ANY_RANKS = (
     partial(new_weights_are_the_first_ranks, 2),
     partial(flash_attention, None),
     partial(masks_biases_and_score_functions, None),
+    partial(sparse_attention, None),
     partial(latent_attention_and_the_indexer, None),
 )
 TWO_RANKS = by_name(*ANY_RANKS, partial(checkpoints_change_their_layout, [2, 0, 2]))
@@ -604,6 +620,7 @@ FOUR_RANKS = by_name(
     partial(checkpoints_change_their_layout, [2, 4, 0, 1, 2]),
     partial(flash_attention, 2),
     partial(masks_biases_and_score_functions, 2),
+    partial(sparse_attention, 2),
     partial(latent_attention_and_the_indexer, 2),
 )
 COMPILED = by_name(compiles_whole, compiles_for_any_length, the_operators_compile)

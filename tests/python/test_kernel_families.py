@@ -15,6 +15,7 @@ from foveal.ops.flash_attention import merge_attention
 from harness import BF16, int32
 from latent_cases import loss, mla, topk
 from layer_cases import KINDS, assert_near, full_step, make_layer, padded_batch
+from sparse_cases import sparse
 from test_variant_properties import draw_variant
 from test_variant_schedules import biased
 
@@ -30,6 +31,12 @@ CASES = {
     "flash_256": partial(_DENSE, queries=140, keys=250, widths=(256, 256), window_size=(150, 9)),
     "flash_512": partial(_DENSE, queries=140, keys=250, widths=(512, 512), causal=True),
     "flash_keyless": partial(packed, cu_q=[0, 9], cu_k=[0, 0], **_ATTENTION),
+    "sparse_gather": partial(
+        sparse, queries=30, keys=300, slots=40, block_size=4, widths=(256, 256), **_ATTENTION
+    ),
+    "sparse_blocks": partial(
+        sparse, queries=90, keys=200, slots=3, block_size=128, widths=(128, 128), **_ATTENTION
+    ),
     "mla_sparse_64": partial(mla, queries=3, keys=90, slots=200, heads=24, **_ATTENTION),
     "mla_sparse_128": partial(mla, queries=3, keys=90, slots=200, heads=128, **_ATTENTION),
     "mla_dense": partial(mla, queries=9, keys=200, ranges="window", **_ATTENTION),

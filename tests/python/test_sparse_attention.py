@@ -12,12 +12,6 @@ from latent_cases import RANGES
 from sparse_cases import selected_keys, sparse
 
 
-@pytest.fixture
-def device(dirty_memory):
-    torch.manual_seed(0)
-    return "cpu"
-
-
 @pytest.mark.parametrize(("block_size", "slots"), [(1, 90), (3, 20), (4, 32), (16, 5), (50, 3), (128, 2)])
 @pytest.mark.parametrize("by_head", [False, True])
 def test_block_sizes(device, block_size, slots, by_head):
@@ -45,6 +39,46 @@ def test_widths_and_dtypes(device, widths, dtype, block_size, slots):
 @pytest.mark.parametrize("scale", [0.0, -0.3, 2.0])
 def test_scales(device, scale):
     sparse(device, 30, 100, 10, 4, softmax_scale=scale).check()
+
+
+@pytest.mark.parametrize("block_size", [4, 128])
+def test_scores_too_large_for_their_logarithm_to_show(device, block_size):
+    results = sparse(device, 30, 200, 3, block_size, softmax_scale=1e9).run()
+    assert all(results[name].isfinite().all() for name in ("out", "dq", "dk", "dv"))
+
+
+@pytest.mark.parametrize("size", [2e-5, 2000.0])
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 40), (128, 2)])
+def test_float16_gradients_at_both_ends_of_the_range(device, size, block_size, slots):
+    case = sparse(device, 30, 260, slots, block_size, heads=(12, 1), widths=(128, 128), dtype=FP16)
+    case.inputs["v"].mul_(8)
+    case.inputs["k"].div_(8)
+    case.inputs["q"].div_(8)
+    case.upstream["out"].mul_(size)
+    case.check()
+
+
+@pytest.mark.parametrize("block_size", [8, 64])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_block_that_every_query_selects(device, block_size, deterministic):
+    """On a GPU, its visits are split among several items, and the queries among several chunks."""
+    case = sparse(device, 1100, 130, 2, block_size, heads=(2, 1), ranges="full", deterministic=deterministic)
+    case.options["indices"][:, 0] = 0
+    case.check()
+
+
+def test_more_blocks_than_a_gpu_sorts_at_once(device):
+    sparse(device, 3, 70_000, 50, heads=(2, 1), widths=(8, 8)).check()
+
+
+@pytest.mark.parametrize("block_size", [4, 64])
+def test_another_document_may_hold_anything(device, block_size):
+    case = sparse(device, 300, 300, 8, block_size, ranges="documents", deterministic=True)
+    expected = case.run()
+    for tensor in [*case.inputs.values(), case.upstream["out"]]:
+        tensor[100:200] = NAN
+    others = torch.arange(300, device=device) // 100 != 1
+    assert_identical(*({name: x[others] for name, x in each.items()} for each in (case.run(), expected)))
 
 
 def test_more_queries_than_keys(device):
@@ -90,6 +124,40 @@ def test_a_row_depends_only_on_its_own_keys(device, block_size, slots):
 def test_deterministic(device, block_size, slots):
     case = sparse(device, 200, 200, slots, block_size, sink=True, deterministic=True)
     assert_identical(case.run(), case.check())
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "block_size", "slots"), [((12, 1), 256, 4, 512), ((16, 2), 128, 128, 16)]
+)
+def test_real_sizes(gpu, heads, width, block_size, slots):
+    """Documents, in several chunks. Two runs give the same bits, and the last rows are the formula's."""
+    tokens, rows = 20_000, slice(-40, None)
+    starts, ends = foveal.causal_ranges(int32([0, 3001, 3050, tokens], gpu), tokens)
+    case = sparse(
+        gpu, tokens, tokens, slots, block_size, heads, (width, width), True, starts=starts, ends=ends
+    )
+    case.options["deterministic"] = True
+    first, second = case.run(), case.run()
+    assert all(torch.equal(first[name], second[name]) for name in first)
+
+    case.options["deterministic"] = False
+    case.upstream["out"][: rows.start] = 0
+    results = {name: x if name in ("dk", "dv") else x[rows] for name, x in case.run().items()}
+    case.inputs["q"], case.upstream["out"] = case.inputs["q"][rows], case.upstream["out"][rows]
+    case.options |= {name: case.options[name][rows] for name in ("indices", "starts", "ends")}
+    case.check(results)
+
+
+@pytest.mark.parametrize("block_size", [4, 128])
+def test_a_cuda_graph_reads_new_indices(gpu, block_size):
+    case = sparse(gpu, 200, 300, 3, block_size, deterministic=True)
+    case.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = case.run()
+    case.options["indices"].copy_(case.options["indices"].flip(0))
+    graph.replay()
+    assert_identical(replayed, case.run())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

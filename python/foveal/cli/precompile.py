@@ -52,6 +52,15 @@ def flash_attention_jobs(arguments: argparse.Namespace, dtype: torch.dtype) -> l
     ]
 
 
+def sparse_attention_jobs(arguments: argparse.Namespace, dtype: torch.dtype) -> list[Job]:
+    from foveal import runtime
+
+    return [
+        partial(runtime.precompile_sparse_attention, dtype, head_dim, value_dim, arguments.arch)
+        for head_dim, value_dim in arguments.sparse_dims
+    ]
+
+
 def mla_attention_jobs(arguments: argparse.Namespace, dtype: torch.dtype) -> list[Job]:
     from foveal import runtime
 
@@ -92,6 +101,7 @@ def mask_planning_jobs(arguments: argparse.Namespace, _: torch.dtype) -> list[Jo
 
 FAMILIES = {
     "flash_attention": flash_attention_jobs,
+    "sparse_attention": sparse_attention_jobs,
     "mla_attention": mla_attention_jobs,
     "indexer": indexer_jobs,
     "mask_planning": mask_planning_jobs,
@@ -111,6 +121,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[(64, 64), (128, 128), (192, 128), (256, 256)],
         metavar="D[/DV]",
         help="head sizes of flash attention (default: 64 128 192/128 256)",
+    )
+    parser.add_argument(
+        "--sparse-dims",
+        nargs="+",
+        type=width_pair,
+        default=[(128, 128), (256, 256)],
+        metavar="D[/DV]",
+        help="head sizes of block-sparse attention (default: 128 256)",
     )
     parser.add_argument(
         "--latent-dims",
@@ -217,6 +235,10 @@ def check_sizes(arguments: argparse.Namespace) -> None:
     def dense(width: int, value_width: int) -> None:
         foveal.flash_attn_func(new(1, 1, 1, width), new(1, 1, 1, width), new(1, 1, 1, value_width))
 
+    def sparse(width: int, value_width: int) -> None:
+        indices = new(1, 1, dtype=torch.int32)
+        foveal.sparse_attention(new(1, 1, width), new(1, 1, width), new(1, 1, value_width), indices)
+
     def latent(width: int, value_width: int) -> None:
         foveal.mla_attention(new(1, 1, width), new(1, width), softmax_scale=1, v_dim=value_width)
 
@@ -231,6 +253,7 @@ def check_sizes(arguments: argparse.Namespace) -> None:
     options = [
         ("--head-dims", arguments.head_dims, "/", dense),
         ("--expanded-dims", arguments.expanded_dims, "/", dense),
+        ("--sparse-dims", arguments.sparse_dims, "/", sparse),
         ("--latent-dims", arguments.latent_dims, "/", latent),
         ("--index-heads", arguments.index_heads, "x", index),
         ("--target-heads", arguments.target_heads, "x", target),

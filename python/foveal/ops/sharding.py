@@ -33,6 +33,8 @@ class Rule(NamedTuple):
 
 
 _MAXIMA = "h^"
+# By name and rank, the arguments that may leave out an axis.
+_SHARED_FORMS = {("alibi_slopes", 1): "h", ("indices", 2): "t."}
 _VARIANT = {
     "mask_cells": "BH...",
     "mask_bits": "..",
@@ -71,6 +73,11 @@ RULES = {
     "flash_attention_backward": _FLASH_BACKWARD,
     "mla_attention_forward": Rule("q", _LATENT, ("th.", "th")),
     "mla_attention_forward_with_max": Rule("q", _LATENT, ("th.", "th", _MAXIMA)),
+    "sparse_attention_forward": Rule(
+        "q",
+        {"q": "th.", "k": "sg.", "v": "sg.", "learnable_sink": "h"} | _KEYS | {"indices": "tg."},
+        ("th.", "th"),
+    ),
     # The indexer sums over its heads before it selects or normalises, so a rank needs all of a query's.
     "indexer_topk": Rule("index_q", _INDEXER, ("t.",), divides_queries=True),
     "indexer_loss_forward": Rule(
@@ -155,7 +162,7 @@ def _awaited(shard: Any) -> Tensor:
 
 
 def _axes(rule: Rule, name: str, tensor: Tensor) -> str:
-    axes = "h" if (name, tensor.dim()) == ("alibi_slopes", 1) else rule.axes[name]
+    axes = _SHARED_FORMS.get((name, tensor.dim()), rule.axes[name])
     if tensor.dim() != len(axes):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {len(axes)} axes")
     pairs = zip(axes, tensor.shape, strict=True)

@@ -15,6 +15,7 @@ SUITES = (
     "scores",
     "overhead",
     "mla",
+    "sparse",
     "indexer",
     "layer",
     "csa",

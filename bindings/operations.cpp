@@ -27,6 +27,7 @@
   X(sparse_attention_backward) \
   X(causal_ranges) \
   X(indexer_topk) \
+  X(indexer_block_topk) \
   X(indexer_target) \
   X(indexer_loss_forward) \
   X(indexer_loss_backward) \

@@ -44,6 +44,14 @@ struct IndexerInputGrads {
 void indexer_topk(const Context& context, const IndexerInputs& inputs, const KeyRanges& ranges,
                   const IndexerOptions& options, const TensorView& indices);
 
+/// The same for blocks of `block_size` keys, each of which scores the maximum of its keys. Blocks count from
+/// the start of the query's range, whose end may cut the last one short.
+///
+/// With `keys.indices`, they are blocks of slots, up to the last slot that holds a key. That selects among
+/// candidates. A block without a key ranks below all others.
+void indexer_block_topk(const Context& context, const IndexerInputs& inputs, const KeySelection& keys,
+                        const IndexerOptions& options, std::int64_t block_size, const TensorView& blocks);
+
 /// Writes to `loss` (fp32 [T]) the KL divergence Σ_s p·(ln p - ln softmax(I)) over each query's keys, where p
 /// is the target (see below) divided by its total. A query without keys, or whose total is below the
 /// smallest normal fp32 number, has no loss and no gradient.

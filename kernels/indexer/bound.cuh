@@ -12,9 +12,10 @@ __global__ __launch_bounds__(kIndexerBoundThreads) void indexer_bound(const Inde
   const int query = blockIdx.x * (kIndexerBoundThreads / 32) + warp_index();
   if (query >= params.dk.sources || KeyList(params.visible, query).columns().size() == 0) return;
 
-  // Each lane follows four channels.
-  float reach[4] = {};
-  if (const int channel = 4 * lane_index(); channel < params.keys.columns) {
+  // Each lane follows four channels at a time.
+  float most = 0.f;
+  for (int channel = 4 * lane_index(); channel < params.keys.columns; channel += 128) {
+    float reach[4] = {};
 #pragma unroll 8
     for (int head = 0; head < params.heads; ++head) {
       const uint2 words = *reinterpret_cast<const uint2*>(params.q.row(query, head) + channel);
@@ -24,8 +25,9 @@ __global__ __launch_bounds__(kIndexerBoundThreads) void indexer_bound(const Inde
       const float weight = params.weights[i64{query} * params.heads + head];
       for (int i = 0; i < 4; ++i) reach[i] += fabsf(weight * values[i]);
     }
+    for (const float each : reach) most = fmaxf(most, each);
   }
-  const float most = lanes_max<32>(fmaxf(fmaxf(reach[0], reach[1]), fmaxf(reach[2], reach[3])));
+  most = lanes_max<32>(most);
   const float dloss = params.dloss[query];
   if (lane_index() == 0 && is_finite(most) && is_finite(dloss))
     raise_bound(params.dk, 2.f * most * fabsf(dloss));

@@ -49,6 +49,17 @@ inline constexpr int kSelectDigitBits = 12;
 inline constexpr int kSelectFinalists = 6656;
 inline constexpr int kSelectSharedBytes = (4 << kSelectDigitBits) + 8 * kSelectFinalists + 512;
 
+struct BlockMaximaParams {
+  ScoreMatrix scores;  // those of a query with at most `topk` blocks are not read
+  VisibleKeys visible;
+  ScoreMatrix maxima;  // [query, block]
+  int* counts;         // of each query's blocks
+  int block_size;
+  int topk;
+};
+
+inline constexpr int kBlockMaximaThreads = 256;
+
 struct DivergenceParams {
   ScoreMatrix scores;
   ScoreMatrix target;  // replaced by the gradient of the loss in the scores
@@ -61,7 +72,7 @@ inline constexpr int kDivergenceThreads = 256;
 /// The heads that `indexer_backward` takes; fewer are padded. It meets this many keys at a time.
 inline constexpr int kIndexerHeads = 64;
 inline constexpr int kIndexerKeys = 64;
-inline constexpr int kIndexerMaxDepth = 128;
+inline constexpr int kIndexerMaxDepth = 256;
 inline constexpr int kIndexerBackwardThreads = 128;
 
 struct IndexerBackwardParams {

@@ -2,6 +2,7 @@
 
 from foveal import runtime
 from foveal._library import CompileError, library
+from foveal.blocks import Blocks, key_blocks
 from foveal.compat._activation import activate, deactivate
 from foveal.compat._sdpa import scaled_dot_product_attention
 from foveal.delay import attach
@@ -37,6 +38,7 @@ __version__: str = library.version()
 
 __all__ = [
     "AbsorbedMLA",
+    "Blocks",
     "CSAConfig",
     "CompileError",
     "CompressedSparseAttention",
@@ -61,6 +63,7 @@ __all__ = [
     "indexer_loss",
     "indexer_topk",
     "kernel_stats",
+    "key_blocks",
     "megatron",
     "merge_attention",
     "mla_attention",

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from foveal.blocks import Blocks, block_loss, select_blocks
 from foveal.ops import indexer
 from foveal.ops._operator import autocast
 from foveal.ops.rounding import quantize_index
@@ -21,6 +22,8 @@ def indexer_topk(
     ends: Tensor | None = None,
     relu: bool = True,
     quantize: str | None = None,
+    blocks: Blocks | None = None,
+    candidates: Tensor | None = None,
 ) -> Tensor:
     """Each query's best keys by the score Σ_j weights[t, j] · relu(index_q[t, j] · index_k[s]).
 
@@ -34,9 +37,14 @@ def indexer_topk(
         relu: False leaves the ReLU out of the score.
         quantize: Scores as a served model does. `index_q` and `index_k` get the Hadamard rotation, and are
             rounded to "fp8" (DeepSeek-V3.2) or "mxfp4" (DeepSeek-V4). E must be a power of two.
+        blocks: Selects blocks of keys for `sparse_attention`. Then `index_q` may be [T, G, J, E] and
+            `weights` [T, G, J], for one selection for each of G key heads.
+        candidates: With `blocks`, int32 [T, C] or [T, G, C]: only the keys in these blocks of
+            `blocks.candidate_size` compete. A negative one is unused.
 
     Returns:
-        int32 [T, topk]: the selected keys in ascending order, then -1. Ties go to the lower index.
+        int32 [T, topk]: the selected keys in ascending order, then -1. Ties go to the lower index. With
+        `blocks` they are blocks that count from `starts[t]`, and [T, G, topk] if there are groups.
 
     Example:
         ```python
@@ -47,6 +55,10 @@ def indexer_topk(
         ```
     """
     scores = _operands(index_q, index_k, weights, quantize)
+    if blocks is not None:
+        return select_blocks(scores, topk, blocks, candidates, starts, ends, relu)
+    if candidates is not None:
+        raise ValueError("candidates count from the start of each range, and so need blocks=foveal.Blocks()")
     return indexer.select(*scores, starts, ends, relu, topk)
 
 
@@ -65,6 +77,7 @@ def indexer_loss(
     relu: bool = True,
     deterministic: bool = False,
     quantize: str | None = None,
+    blocks: Blocks | None = None,
 ) -> Tensor:
     """The KL divergence from the attention's probabilities, summed over heads, to the indexer's softmax.
 
@@ -75,9 +88,11 @@ def indexer_loss(
         indices, starts, ends: The keys over which both distributions are taken, as in `mla_attention`.
         deterministic: Gives the same bits from every run of the backward.
         quantize: As in `indexer_topk`. The gradients pass straight through the rounding.
+        blocks: As in `indexer_topk`. Then `q`, `kv`, `lse`, `indices`, `starts` and `ends` are as in
+            `sparse_attention`, whose `k` [S, Hk, D] is `kv`. Without `indices`, all visible blocks count.
 
     Returns:
-        float32 [T]; 0 for a query without keys.
+        float32 [T], or [T, G] if `index_q` has groups; 0 for a query without keys.
 
     Example:
         ```python
@@ -92,6 +107,9 @@ def indexer_loss(
     """
     scores = _operands(index_q, index_k, weights, quantize)
     target = [x.detach() if isinstance(x, Tensor) else x for x in (*autocast(q, kv), lse)]
+    if blocks is not None:
+        settings = softmax_scale, relu, deterministic
+        return block_loss(scores, tuple(target), indices, blocks, starts, ends, settings, _MAX_KEPT_SLOTS)
     keep_dscores = isinstance(indices, Tensor) and bool(indices.numel() <= _MAX_KEPT_SLOTS)
     options = softmax_scale, relu, deterministic, keep_dscores
     return indexer.loss_forward(*scores, *target, indices, starts, ends, *options)[0]

@@ -117,6 +117,14 @@ Operation<ops::IndexerTopkProblem> operation() {
 }
 
 template <>
+Operation<ops::IndexerBlockTopkProblem> operation() {
+  return {"indexer_block_topk",
+          {{"hopper", kOnHopper, hopper::plan_head_sum, gpu::indexer_block_topk},
+           {"portable", kOnGpu, portable::plan_head_sum, gpu::indexer_block_topk},
+           {"cpu", kOnCpu, cpu::indexer_block_topk}}};
+}
+
+template <>
 Operation<ops::IndexerTargetProblem> operation() {
   return {"indexer_target",
           {{"hopper", kOnHopper, hopper::plan_head_sum, gpu::indexer_target},
@@ -246,6 +254,7 @@ template void run(const Context&, Device, const ops::MlaAttentionGradProblem&);
 template void run(const Context&, Device, const ops::SparseAttentionProblem&);
 template void run(const Context&, Device, const ops::SparseAttentionGradProblem&);
 template void run(const Context&, Device, const ops::IndexerTopkProblem&);
+template void run(const Context&, Device, const ops::IndexerBlockTopkProblem&);
 template void run(const Context&, Device, const ops::IndexerTargetProblem&);
 template void run(const Context&, Device, const ops::IndexerLossProblem&);
 template void run(const Context&, Device, const ops::IndexerLossGradProblem&);

@@ -198,6 +198,22 @@ void indexer_topk(const Context& context, const IndexerInputs& inputs, const Key
   staging.write_back();
 }
 
+void indexer_block_topk(const Context& context, const IndexerInputs& inputs, const KeySelection& keys,
+                        const IndexerOptions& options, std::int64_t block_size, const TensorView& blocks) {
+  if (!ops::check(context, ops::describe_block_topk, inputs, keys, options, block_size, blocks)) return;
+  if (blocks.numel() == 0 || ops::sees_no_keys(keys, inputs.index_k.size(0))) {
+    runtime::fill(context, blocks, -1);
+    return;
+  }
+
+  ops::Staging staging(context);
+  backends::run(context, blocks.device(),
+                ops::IndexerBlockTopkProblem{stage_scores(staging, inputs, keys, options),
+                                             static_cast<int>(block_size),
+                                             staging.contiguous_result(blocks, DType::kInt32)});
+  staging.write_back();
+}
+
 void indexer_loss_forward(const Context& context, const IndexerInputs& inputs, const IndexerTarget& attention,
                           const KeySelection& keys, const IndexerOptions& options, const TensorView& loss) {
   if (!ops::check(context, ops::describe_loss_forward, inputs, attention, keys, options, loss, {})) return;
@@ -239,6 +255,7 @@ void indexer_loss_backward_chunk(const Context& context, const IndexerInputs& in
 }
 
 FOVEAL_ENTRY(indexer_topk, ops::describe_topk, foveal::indexer_topk)
+FOVEAL_ENTRY(indexer_block_topk, ops::describe_block_topk, foveal::indexer_block_topk)
 FOVEAL_ENTRY(indexer_target, ops::describe_target, foveal::indexer_target)
 FOVEAL_ENTRY(indexer_loss_forward, ops::describe_loss_forward, keeping_forward)
 FOVEAL_ENTRY(indexer_loss_backward, ops::describe_loss_backward, keeping_backward)

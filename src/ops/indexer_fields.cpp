@@ -62,6 +62,16 @@ void describe_topk(Fields& fields, IndexerInputs& inputs, KeyRanges& ranges, Ind
   fields.write("indices", indices, "[T,K]", kInt32);
 }
 
+void describe_block_topk(Fields& fields, IndexerInputs& inputs, KeySelection& keys, IndexerOptions& options,
+                         std::int64_t& block_size, TensorView& blocks) {
+  describe_indexer(fields, inputs);
+  describe_keys(fields, keys);
+  fields.option("relu", options.relu);
+  fields.option("block_size", block_size);
+  if (fields.checking()) check_between("block_size", block_size, 1, kMaxTokens);
+  fields.write("blocks", blocks, "[T,topk]", kInt32);
+}
+
 void describe_target(Fields& fields, IndexerTarget& attention, KeySelection& keys, TensorView& target) {
   describe_imitated(fields, attention);
   describe_keys(fields, keys);

@@ -8,6 +8,9 @@ namespace foveal::ops {
 void describe_topk(Fields& fields, IndexerInputs& inputs, KeyRanges& ranges, IndexerOptions& options,
                    TensorView& indices);
 
+void describe_block_topk(Fields& fields, IndexerInputs& inputs, KeySelection& keys, IndexerOptions& options,
+                         std::int64_t& block_size, TensorView& blocks);
+
 void describe_target(Fields& fields, IndexerTarget& attention, KeySelection& keys, TensorView& target);
 
 /// With `dscores`, the forward keeps the scores' gradients there, and the backward does not recompute them.

@@ -32,6 +32,12 @@ struct IndexerTopkProblem {
   TensorView indices;    // [T,topk], int32
 };
 
+struct IndexerBlockTopkProblem {
+  IndexerScores scores;
+  int block_size = 1;
+  TensorView blocks;  // [T,topk], int32
+};
+
 struct IndexerTargetProblem {
   TensorView q;    // [T,H,D]
   TensorView kv;   // [S,D]

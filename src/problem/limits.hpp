@@ -16,7 +16,7 @@ inline constexpr std::int64_t kGpuWidthStep = 8;
 inline constexpr std::int64_t kGpuMostKeyDim = 576;
 inline constexpr std::int64_t kGpuMostValueDim = 512;
 inline constexpr std::int64_t kGpuMostSparseDim = 256;
-inline constexpr std::int64_t kGpuMostIndexDim = 128;
+inline constexpr std::int64_t kGpuMostIndexDim = 256;
 inline constexpr std::int64_t kGpuMostIndexHeads = 64;
 
 }  // namespace foveal::ops

@@ -106,7 +106,7 @@ def test_precompile_refuses_a_head_size_that_has_no_kernel(capsys):
         "--latent-dims 128/256",
         "--latent-dims 576",
         "--latent-dims 576/100",
-        "--index-heads 64x136",
+        "--index-heads 64x264",
         "--target-heads 128x580",
         "--arch sm_85",
     ],

@@ -97,7 +97,7 @@ def test_a_norm_of_another_kind_is_refused(cases):
         (layer_cases, "qk_rope_head_dim", 34, {}),
         (layer_cases, "v_head_dim", 520, {"index_topk": None, "absorb": False}),
         (layer_cases, "index_n_heads", 65, {}),
-        (layer_cases, "index_head_dim", 136, {}),
+        (layer_cases, "index_head_dim", 264, {}),
         (csa_cases, "head_dim", 36, {}),
         (csa_cases, "head_dim", 520, {"layer_type": csa_cases.WINDOW}),
         (csa_cases, "index_head_dim", 36, {}),

@@ -18,7 +18,7 @@ struct SharedPlan {
   Tile<kIndexerHeads, kDepth> q;
   Tile<kIndexerKeys, kDepth> k[kIndexerBackwardStages];
   Tile<kIndexerKeys, kIndexerHeads> g;
-  RowScatter<kDepth> scatters[4];
+  RowScatter<indexer_backward_strip(kDepth)> scatters[4];
   float dweights[4][kIndexerHeads];  // of each warp
   Barrier q_filled;
 };
@@ -26,6 +26,7 @@ struct SharedPlan {
 template <class Element, int kDepth, bool kDeterministic>
 __device__ void differentiate(const IndexerBackwardParams& params, SharedPlan<kDepth>& shared, int query) {
   constexpr int kStages = kIndexerBackwardStages;
+  constexpr int kStrip = indexer_backward_strip(kDepth);
   using Gather = RowGather<kIndexerKeys, kWarpgroupThreads>;
   IndexerGradients gradients(params, query);
   const int tiles = gradients.tiles();
@@ -60,12 +61,19 @@ __device__ void differentiate(const IndexerBackwardParams& params, SharedPlan<kD
     shared.g.write(g, 0);
     fence_shared_for_async();
     __syncthreads();
-    Accumulator<kDepth> dk;
+    Accumulator<kStrip> dk;
     start_product<Element>(dk, g, shared.q.columns(), Sum::kReplace);
     start_product<Element, kIndexerKeys>(dq, shared.g.columns(), k.columns(), Sum::kAdd);
     wait_products<1>(dk);
     shared.scatters[warp_index()].template add<kDeterministic>(dk, gradients.factor(), rows.index, params.dk);
     wait_products<0>(dq);
+#pragma unroll
+    for (int column = kStrip; column < kDepth; column += kStrip) {
+      start_product<Element>(dk, g, shared.q.columns(column / kPanelColumns), Sum::kReplace);
+      wait_products<0>(dk);
+      shared.scatters[warp_index()].template add<kDeterministic>(dk, gradients.factor(), rows.index, params.dk,
+                                                                 column);
+    }
   }
   gradients.write<Element>(dq, shared.dweights);
   wait_stores_read();

@@ -56,10 +56,16 @@ struct SumHeadsParams : foveal::SumHeadsParams {
 
 inline constexpr int kIndexerBackwardStages = 3;
 
+/// The channels of the keys' gradient that registers hold at once, beside all of the query's.
+constexpr int indexer_backward_strip(int depth) { return depth <= 128 ? depth : kPanelColumns; }
+
+/// Wide heads are padded to whole strips.
+constexpr int indexer_backward_depth(int width) { return round_up(width, width <= 128 ? 16 : kPanelColumns); }
+
 constexpr int indexer_backward_shared_bytes(int depth) {
   const int tiles =
       (1 + kIndexerBackwardStages) * tile_bytes(64, depth) + tile_bytes(kIndexerKeys, kIndexerHeads);
-  return tiles + round_up(kIndexerKeys * (depth + 8) * 4, 1024) + 2048;
+  return tiles + round_up(kIndexerKeys * (indexer_backward_strip(depth) + 8) * 4, 1024) + 2048;
 }
 
 struct IndexerBackwardParams : foveal::IndexerBackwardParams {

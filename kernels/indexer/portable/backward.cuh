@@ -1,6 +1,6 @@
 // The gradients of the indexer's inputs, from those of its scores.
 //
-// A block is four warps with one query, whose keys stream through two buffers. For the dot products and dK,
+// A block is four warps with one query, whose keys stream through shared memory. For the dot products and dK,
 // a warp has 16 keys of a tile; for dQ, it has 16 heads.
 #pragma once
 
@@ -16,7 +16,7 @@ namespace indexer {
 template <int kDepth>
 struct SharedPlan {
   Tile<kIndexerHeads, kDepth> q;
-  Tile<kIndexerKeys, kDepth> k[2];
+  Tile<kIndexerKeys, kDepth> k[indexer_backward_stages(kDepth)];
   Tile<kIndexerKeys, kIndexerHeads> g;
   RowScatter scatters[4];
   float dweights[4][kIndexerHeads];  // of each warp
@@ -64,7 +64,18 @@ __global__ __launch_bounds__(kIndexerBackwardThreads,
     __syncthreads();
     add_product<Element, kIndexerKeys>(dq, shared.g.columns(warp * kWarpRows), k.columns());
   };
-  stream(shared.k, gradients.tiles(), load, use);
+  if constexpr (indexer_backward_stages(kDepth) > 1) {
+    stream(shared.k, gradients.tiles(), load, use);
+  } else {
+    for (int tile = 0; tile < gradients.tiles(); ++tile) {
+      load(tile, shared.k[0]);
+      commit_copies();
+      wait_copies<0>();
+      __syncthreads();
+      use(tile, shared.k[0]);
+      __syncthreads();
+    }
+  }
   gradients.write<Element>(dq, shared.dweights);
 }
 

@@ -25,8 +25,11 @@ struct SumHeadsPlan {
   }
 };
 
+/// Wide heads leave room for only one tile of keys.
+constexpr int indexer_backward_stages(int depth) { return depth <= 192 ? 2 : 1; }
+
 constexpr int indexer_backward_shared_bytes(int depth) {
-  return tile_bytes(kIndexerHeads, depth) + 2 * tile_bytes(kIndexerKeys, depth) +
+  return tile_bytes(kIndexerHeads, depth) + indexer_backward_stages(depth) * tile_bytes(kIndexerKeys, depth) +
          tile_bytes(kIndexerKeys, kIndexerHeads) + 4 * (kScatterBytes + 4 * kIndexerHeads);
 }
 

@@ -35,6 +35,18 @@ def _select_flops(call: Arguments, indices: Any) -> int:
     return score_flops(call.index_q, key_pairs(call, call.index_q, call.index_k))
 
 
+@operator(
+    "indexer_block_topk(index_q, index_k, weights, indices, starts, ends, relu, block_size, SymInt topk, ...)"
+    " -> blocks"
+)
+def select_blocks(call: Arguments) -> Tensor:
+    check_count("topk", call.topk)
+    return call.index_q.new_empty((*call.index_q.shape[:1], call.topk), dtype=torch.int32)
+
+
+select_blocks.flops(lambda call, _: score_flops(call.index_q, key_pairs(call, call.index_q, call.index_k)))
+
+
 @operator(f"indexer_loss_forward({_LOSS_INPUTS}, bool keep_dscores, ...) -> (loss, dscores)")
 def loss_forward(call: Arguments) -> tuple[Tensor, Tensor | None]:
     dscores = floats(call.index_q, call.indices.shape) if call.keep_dscores else None

@@ -156,7 +156,7 @@ def dense_loss(call: Arguments) -> Tensor:
     return floats(call.index_q, call.index_q.shape[:1])
 
 
-_target_loss_backward = operator(
+target_loss_backward = operator(
     f"mass_loss_backward(dloss, {_TARGET_LOSS}) -> {_INDEXER_GRADS}",
     function="target_loss_backward",
     renamed=_RENAMED,
@@ -169,7 +169,7 @@ _dense_loss_backward = operator(f"dense_loss_backward(dloss, {_DENSE_LOSS}) -> {
 @target_loss.gradients(*_INDEXER)
 def _target_loss_gradients(call: Arguments, results: tuple, result_grads: tuple) -> Grads:
     (_, dscores), (dloss, _) = results, result_grads
-    return () if dloss is None else _target_loss_backward.given(call, dloss=dloss, mass=dscores)
+    return () if dloss is None else target_loss_backward.given(call, dloss=dloss, mass=dscores)
 
 
 @dense_loss.gradients(*_INDEXER)
@@ -182,6 +182,6 @@ def _index_flops(call: Arguments, _: Any) -> int:
     return score_flops(call.index_q, key_pairs(call, call.index_q, call.index_k))
 
 
-_target_loss_backward.flops(lambda call, _: 3 * _index_flops(call, None))
+target_loss_backward.flops(lambda call, _: 3 * _index_flops(call, None))
 dense_loss.flops(lambda call, _: _target_flops(call, None) + _index_flops(call, None))
 _dense_loss_backward.flops(lambda call, _: _target_flops(call, None) + 4 * _index_flops(call, None))

@@ -109,6 +109,19 @@ std::int32_t rank_of(float score) {
   return score < 0 ? -magnitude : magnitude;
 }
 
+// Writes `name(i)` for the `topk` highest of more than `topk` ranks, in ascending order of i.
+template <class Rank, class Name>
+void keep_best(int count, int topk, const Rank& rank, const Name& name, std::int32_t* scratch,
+               std::int32_t* chosen) {
+  for (int i = 0; i < count; ++i) scratch[i] = rank(i);
+  std::nth_element(scratch, scratch + topk - 1, scratch + count, std::greater());
+  const std::int32_t threshold = scratch[topk - 1];
+  std::int64_t ties_wanted = std::count(scratch, scratch + topk, threshold);
+  for (int i = 0; i < count; ++i) {
+    if (rank(i) > threshold || (rank(i) == threshold && ties_wanted-- > 0)) *chosen++ = name(i);
+  }
+}
+
 class Selection : HeadDots {
  public:
   Selection(Arena& arena, const Operands& operands, const ops::IndexerTopkProblem& problem)
@@ -127,20 +140,54 @@ class Selection : HeadDots {
     }
 
     score(problem_.scores.relu, scores_);
-    std::transform(scores_, scores_ + keys.size(), ranks_, rank_of);
-    std::nth_element(ranks_, ranks_ + topk - 1, ranks_ + keys.size(), std::greater());
-    const std::int32_t threshold = ranks_[topk - 1];
-    std::int64_t ties_wanted = std::count(ranks_, ranks_ + topk, threshold);
-    for (int i = 0; i < keys.size(); ++i) {
-      const std::int32_t rank = rank_of(scores_[i]);
-      if (rank > threshold || (rank == threshold && ties_wanted-- > 0)) *chosen++ = keys.key(i);
-    }
+    const auto rank = [&](int i) { return rank_of(scores_[i]); };
+    const auto key = [&](int i) { return keys.key(i); };
+    keep_best(keys.size(), topk, rank, key, ranks_, chosen);
   }
 
  private:
   const ops::IndexerTopkProblem& problem_;
   float* scores_;
   std::int32_t* ranks_;
+};
+
+class BlockSelection : HeadDots {
+ public:
+  BlockSelection(Arena& arena, const Operands& operands, const ops::IndexerBlockTopkProblem& problem)
+      : HeadDots(arena, operands),
+        problem_(problem),
+        scores_(arena.array(operands.columns())),
+        ranks_(arena.array<std::int32_t>(operands.columns())),
+        scratch_(arena.array<std::int32_t>(operands.columns())) {}
+
+  void run(std::int64_t query) {
+    start(query);
+    const auto topk = static_cast<int>(problem_.blocks.size(1));
+    auto* chosen = query_row<std::int32_t>(problem_.blocks, query);
+    int blocks = 0;
+    for (int i = 0; i < keys.size(); ++i) blocks = std::max(blocks, block_of(i) + 1);
+    if (blocks <= topk) {
+      for (int i = 0; i < topk; ++i) chosen[i] = i < blocks ? i : -1;
+      return;
+    }
+
+    score(problem_.scores.relu, scores_);
+    std::fill_n(ranks_, blocks, std::numeric_limits<std::int32_t>::min());
+    for (int i = 0; i < keys.size(); ++i)
+      ranks_[block_of(i)] = std::max(ranks_[block_of(i)], rank_of(scores_[i]));
+    const auto rank = [&](int block) { return ranks_[block]; };
+    keep_best(blocks, topk, rank, std::identity(), scratch_, chosen);
+  }
+
+ private:
+  int block_of(int position) const {
+    return (operands.visible.indices ? keys.column(position) : position) / problem_.block_size;
+  }
+
+  const ops::IndexerBlockTopkProblem& problem_;
+  float* scores_;
+  std::int32_t* ranks_;  // of the blocks
+  std::int32_t* scratch_;
 };
 
 class HeadSum : HeadDots {
@@ -285,6 +332,10 @@ void run_queries(const Context& context, const Operands& operands, const Argumen
 
 void indexer_topk(const Context& context, const ops::IndexerTopkProblem& problem) {
   run_queries<Selection>(context, operands_of(problem.scores), problem);
+}
+
+void indexer_block_topk(const Context& context, const ops::IndexerBlockTopkProblem& problem) {
+  run_queries<BlockSelection>(context, operands_of(problem.scores), problem);
 }
 
 void indexer_target(const Context& context, const ops::IndexerTargetProblem& problem) {

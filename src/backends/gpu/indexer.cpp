@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
 #include "backends/gpu/key_tables.hpp"
 #include "runtime/memory.hpp"
@@ -19,6 +20,11 @@ constexpr std::int64_t kSelectionBytes = std::int64_t{576} << 20;
 
 KernelSpec select_kernel() {
   return {"indexer/select.cuh", instantiate("foveal::indexer_select", Named{"threads", kSelectThreads})};
+}
+
+KernelSpec block_maxima_kernel() {
+  return {"indexer/block_maxima.cuh",
+          instantiate("foveal::indexer_block_maxima", Named{"threads", kBlockMaximaThreads})};
 }
 
 KernelSpec divergence_kernel() {
@@ -117,6 +123,36 @@ void indexer_topk(const Context& context, const Target& target, const ops::Index
     if (needs_scores) sum_heads(context, target, plan, sum, scores);
     const SelectParams params{needs_scores ? matrix_of(scores) : ScoreMatrix{}, sum.visible,
                               problem.indices.data_as<int>() + begin * topk, topk};
+    runtime::launch(context, device, select_kernel(), {end - begin, kSelectThreads, kSelectSharedBytes},
+                    &params);
+  }
+}
+
+void indexer_block_topk(const Context& context, const Target& target,
+                        const ops::IndexerBlockTopkProblem& problem, const HeadSumPlan& plan) {
+  const Device device = problem.blocks.device();
+  const int topk = size(problem.blocks, 1);
+  const std::int64_t queries = problem.blocks.size(0);
+  const std::optional<TensorView>& slots = problem.scores.keys.indices;
+  const int columns = slots ? size(*slots, 1) : size(problem.scores.index_k, 0);
+  const int blocks = ceil_div(columns, problem.block_size);
+  const std::int64_t chunk = selection_chunk(target, plan, queries, std::int64_t{columns} + blocks);
+  const Tensor scores = allocate_scores(context, chunk, columns, device);
+  const Tensor maxima = allocate_scores(context, chunk, blocks, device);
+  const Tensor counts = runtime::allocate_scratch(context, {chunk}, DType::kInt32, device);
+
+  for (std::int64_t end = queries; end > 0; end -= chunk) {
+    const std::int64_t begin = std::max<std::int64_t>(end - chunk, 0);
+    HeadSum sum = scores_of(problem.scores, begin, end);
+    sum.most_unsummed = static_cast<int>(std::min(std::int64_t{topk} * problem.block_size, ops::kMaxTokens));
+    if (blocks > topk) sum_heads(context, target, plan, sum, scores);
+    const BlockMaximaParams pooling{matrix_of(scores),     sum.visible,        matrix_of(maxima),
+                                    counts.data_as<int>(), problem.block_size, topk};
+    runtime::launch(context, device, block_maxima_kernel(), {end - begin, kBlockMaximaThreads}, &pooling);
+    const SelectParams params{pooling.maxima,
+                              {.ends = pooling.counts, .keys = blocks},
+                              problem.blocks.data_as<int>() + begin * topk,
+                              topk};
     runtime::launch(context, device, select_kernel(), {end - begin, kSelectThreads, kSelectSharedBytes},
                     &params);
   }

@@ -12,8 +12,9 @@ namespace foveal::gpu {
 
 /// What decides the kernel of a sum over heads: the scores, or the target. Each problem needs one of them.
 struct HeadSumVariant {
-  // NOLINTBEGIN(google-explicit-constructor): a plan takes any of the three
+  // NOLINTBEGIN(google-explicit-constructor): a plan takes any of them
   HeadSumVariant(const ops::IndexerTopkProblem& problem) : HeadSumVariant(problem.scores) {}
+  HeadSumVariant(const ops::IndexerBlockTopkProblem& problem) : HeadSumVariant(problem.scores) {}
   HeadSumVariant(const ops::IndexerLossProblem& problem) : HeadSumVariant(problem.scores) {}
   HeadSumVariant(const ops::IndexerTargetProblem& problem)
       : term("foveal::HeadTerm::kProbability"), q(problem.q), gathers(problem.keys.indices.has_value()) {}
@@ -50,6 +51,8 @@ struct IndexerBackwardPlan {
 
 void indexer_topk(const Context& context, const Target& target, const ops::IndexerTopkProblem& problem,
                   const HeadSumPlan& plan);
+void indexer_block_topk(const Context& context, const Target& target,
+                        const ops::IndexerBlockTopkProblem& problem, const HeadSumPlan& plan);
 void indexer_target(const Context& context, const Target& target, const ops::IndexerTargetProblem& problem,
                     const HeadSumPlan& plan);
 void indexer_loss_forward(const Context& context, const Target& target,

@@ -39,7 +39,7 @@ gpu::HeadSumPlan plan_head_sum(const Target& /*target*/, const gpu::HeadSumVaria
 gpu::IndexerBackwardPlan plan_indexer_backward(const Target& /*target*/,
                                                const ops::IndexerLossGradProblem& problem) {
   const TensorView& index_q = problem.scores.index_q;
-  const int depth = round_up(size(index_q, 2), 16);
+  const int depth = indexer_backward_depth(size(index_q, 2));
   const std::string name = instantiate("foveal::hopper::indexer_backward", index_q.dtype(),
                                        Named{"depth", depth}, Named{"deterministic", problem.deterministic});
   const auto start = [](const Context& context, const runtime::Launch& launch,

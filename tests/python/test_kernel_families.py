@@ -10,6 +10,7 @@ import torch
 
 import csa_cases
 import foveal
+from block_cases import whole_numbers
 from flash_cases import dense, packed
 from foveal.ops.flash_attention import merge_attention
 from harness import BF16, int32
@@ -41,6 +42,7 @@ CASES = {
     "mla_sparse_128": partial(mla, queries=3, keys=90, slots=200, heads=128, **_ATTENTION),
     "mla_dense": partial(mla, queries=9, keys=200, ranges="window", **_ATTENTION),
     "loss_sparse": partial(loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16),
+    "loss_wide": partial(loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16, index_shape=(16, 256)),
     "loss_dense": partial(loss, queries=9, keys=300, ranges="wild", widths=(160, 128), dtype=BF16),
 }
 
@@ -74,6 +76,16 @@ def test_selection(keys, count):
     torch.manual_seed(0)
     case = topk("cpu", 9, keys, count, dtype=BF16)
     assert torch.equal(case.map(torch.Tensor.cuda).forward().cpu(), case.forward())
+
+
+@pytest.mark.parametrize("candidates", [False, True])
+def test_block_selection(candidates):
+    scores = whole_numbers("cpu", 9, 700, (4, 64), BF16)
+    listed = torch.randint(-1, 20, (9, 6), dtype=torch.int32) if candidates else None
+    blocks = foveal.Blocks(5, last=1, candidate_size=35)
+    moved = [tensor.cuda() for tensor in scores]
+    chosen = foveal.indexer_topk(*moved, 7, blocks=blocks, candidates=listed.cuda() if candidates else None)
+    assert torch.equal(chosen.cpu(), foveal.indexer_topk(*scores, 7, blocks=blocks, candidates=listed))
 
 
 def test_causal_ranges():

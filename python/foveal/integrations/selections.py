@@ -23,7 +23,7 @@ class Queries:
     def __init__(self, shape: tuple[int, int], visible: Keys, earlier: int = 0) -> None:
         assert visible.starts is not None and visible.ends is not None
         self.shape, self.earlier = shape, earlier
-        self.starts, self.counts = visible.starts[:, None], (visible.ends - visible.starts)[:, None]
+        self.starts, self.counts = visible.starts[..., None], (visible.ends - visible.starts)[..., None]
 
     def gather(self, rows: Tensor) -> Tensor:
         """From [B, S, K] to the layout in which the layer takes a selection."""
@@ -81,6 +81,7 @@ class Replayer:
     def choose(self, name: str, select: Callable[[], Tensor], queries: Queries) -> Tensor:
         """A key that its query may not see, or that it has twice, becomes an unused slot."""
         rows, shape = self._selections[name], [queries.shape[0], queries.earlier + queries.shape[1]]
+        shape += queries.starts.shape[1:-1]  # the groups, where each has a selection
         if list(rows.shape[:-1]) != shape:
             raise ValueError(
                 f"the selection of {name} has shape {list(rows.shape)}; expected {shape} and then K, as the "

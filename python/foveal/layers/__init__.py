@@ -15,11 +15,13 @@ from foveal.layers.csa.steps import CompressorWeights, CSAWeights, compressor_st
 from foveal.layers.gpu_sizes import check_gpu_sizes
 from foveal.layers.loss import attach_loss
 from foveal.layers.mla import AbsorbedMLA, MLAConfig
-from foveal.layers.mla.steps import MLAWeights, mla_steps
+from foveal.layers.mla.steps import MLAWeights, latent_attention, mla_steps
 from foveal.layers.on_mesh import parallelize
-from foveal.layers.steps import IndexerWeights, indexer_steps, norm_eps
+from foveal.layers.steps import IndexerWeights, indexer_steps, norm_eps, quantized
 from foveal.ops.core import Indexer as IndexerOperands
-from foveal.ops.core import Keys, Sequences, indexer_target, rope, target_loss
+from foveal.ops.core import Keys, Scores, Sequences, indexer_target, rope, target_loss
+from foveal.ops.core import indexer_loss as latent_indexer_loss
+from foveal.ops.indexer_blocks import expand as expand_blocks
 from foveal.ops.rounding import check_recipe, quantize_index
 
 __all__ = [
@@ -35,6 +37,7 @@ __all__ = [
     "Linear",
     "MLAConfig",
     "MLAWeights",
+    "Scores",
     "Sequences",
     "WeightGradQueue",
     "attach_loss",
@@ -46,15 +49,19 @@ __all__ = [
     "csa_attention",
     "csa_steps",
     "discard_weight_grads",
+    "expand_blocks",
     "export_state_dict",
     "flush_weight_grads",
     "gather_tokens",
     "indexer_steps",
     "indexer_target",
+    "latent_attention",
+    "latent_indexer_loss",
     "mla_steps",
     "norm_eps",
     "parallelize",
     "quantize_index",
+    "quantized",
     "rope",
     "shard_tokens",
     "target_loss",

@@ -15,6 +15,7 @@ from foveal.indexer import indexer_topk
 from foveal.mla import mla_attention
 from foveal.ops import csa_core
 from foveal.ops.core import Keys
+from foveal.sparse import sparse_attention
 from foveal.torch_internals import FakeTensorMode
 
 _fake = partial(torch.empty, dtype=torch.bfloat16)
@@ -23,7 +24,8 @@ _fake = partial(torch.empty, dtype=torch.bfloat16)
 def check_gpu_sizes(config: Any, device: Any) -> None:
     """Raises a `ValueError` that names the fields at fault, if `device` (None: the default) is a GPU.
 
-    `config` is an `MLAConfig` or a `CSAConfig`.
+    `config` is an `MLAConfig` or a `CSAConfig`, or has their fields. With a `head_dim` but no
+    `compress_ratio`, it describes grouped queries.
     """
     device = torch.device(torch.get_default_device() if device is None else device)
     if device.type != "cuda":
@@ -31,6 +33,8 @@ def check_gpu_sizes(config: Any, device: Any) -> None:
     checks: list[tuple[Callable[..., None], tuple[str, ...]]] = []
     if hasattr(config, "compress_ratio"):
         checks.append((_shared_rows, ("head_dim",)))
+    elif getattr(config, "head_dim", None) is not None:
+        checks.append((_grouped_heads, ("head_dim",)))
     else:
         if config.index_topk is not None or not config.expands_dense_attention:
             checks.append((_latent_rows, ("kv_lora_rank", "qk_rope_head_dim")))
@@ -65,6 +69,10 @@ def _shared_rows(width: int) -> None:
     sink, rotation = _fake(1, dtype=torch.float32), _fake(1, 2, dtype=torch.float32)
     operands = _fake(1, 1, width), _fake(1, width), sink, _fake(1, 1, width), rotation, ranges, None
     csa_core.attention(*operands, softmax_scale=1.0, window=1, ratio=0)
+
+
+def _grouped_heads(width: int) -> None:
+    sparse_attention(*_fake(3, 1, 1, width), _fake(1, 1, dtype=torch.int32))
 
 
 def _expanded_heads(plain: int, rotated: int, value: int) -> None:

@@ -101,7 +101,7 @@ def indexer_steps(
 
 
 def quantized(operands: core.Indexer, recipe: str | None) -> core.Indexer:
-    """They are rounded once, for both the selection and the loss."""
+    """The operands as a served model rounds them: once, for both the selection and the loss."""
     if recipe is None:
         return operands
     index_q, index_k = (quantize_index(x, recipe) for x in autocast(operands.index_q, operands.index_k))

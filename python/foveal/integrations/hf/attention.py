@@ -25,6 +25,8 @@ _UNRELATED = frozenset(
         "decoder_input_ids",
         "encoder_hidden_states",
         "encoder_outputs",
+        "foveal_choosers",
+        "foveal_losses",
         "generation_step",
         "generation_steps",
         "grid_thw",

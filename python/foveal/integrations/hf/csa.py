@@ -57,7 +57,7 @@ class PatchedCSA(PatchedAttention):
         config.rms_norm_eps = norm_eps(module.q_b_norm, config.rms_norm_eps)  # The other norms are borrowed.
         if config.has_indexer:
             config.index_topk = module.compressor.indexer.index_topk
-        batch = ModelBatch(call, config, turns)
+        batch = ModelBatch(call, config.qk_rope_head_dim, turns)
         history = History.of(call, batch, config, module.layer_idx)
         cached: dict[str, Any] = {}
         if history is not None:

@@ -4,10 +4,7 @@ Values go up, and the gradient comes down by way of each layer's output. So it d
 checkpointing builds no graph in the forward, or that FSDP holds a layer's weights only during its backward.
 """
 
-import inspect
 from dataclasses import make_dataclass
-from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
@@ -16,6 +13,7 @@ from torch.nn.functional import pad
 
 from foveal.integrations.hf.layout import Sequences
 from foveal.integrations.hf.refusals import warn
+from foveal.integrations.hf.wrapping import WrappedForward
 from foveal.layers import attach_loss
 from foveal.torch_internals import call_after_backward, constant_under_compile, disable_compile, is_full_graph
 
@@ -105,11 +103,10 @@ class _LossesInOneGraph(IndexerLosses):
         return self._sum.to(result.device) + result[None][:0].sum(dtype=torch.float32)
 
 
-class ForwardWithLoss:
-    """Wraps the `forward` of a model. A hook would not do: some wrappers call `forward` directly."""
+class ForwardWithLoss(WrappedForward):
+    """Collects the indexers' losses in each call of a model, and adds them to its outputs."""
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.replaced, self.enabled = model, vars(model).get("forward"), False
+    enabled = False
 
     @classmethod
     def install(cls, model: Any, enabled: bool) -> None:
@@ -119,13 +116,8 @@ class ForwardWithLoss:
         if _ATTRIBUTE in vars(model):
             getattr(model, _ATTRIBUTE).enabled = enabled
 
-    @property
-    def __wrapped__(self) -> Any:
-        """`generate` and `Trainer` read the signature through this."""
-        return self.replaced or MethodType(type(self.model).forward, self.model)
-
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        forward = self.replaced or partial(type(self.model).forward, self.model)  # Dynamo makes no methods.
+        forward = self.inner()
         if not self.enabled:
             return forward(*arguments, **keywords)
         in_one_graph = torch.compiler.is_compiling() and is_full_graph()
@@ -143,10 +135,7 @@ class ForwardWithLoss:
 def _losses(
     forward: ForwardWithLoss, arguments: tuple, keywords: dict[str, Any], in_one_graph: bool
 ) -> IndexerLosses | None:
-    names = (
-        inspect.signature(forward.__wrapped__).parameters if forward.replaced else _names(type(forward.model))
-    )
-    given = {**dict(zip(names, arguments, strict=False)), **keywords}
+    given = forward.by_name(arguments, keywords)
     labels, all_targets, targets = given.get("labels"), given.get("num_items_in_batch"), None
     if labels is None and not torch.is_grad_enabled():
         return None
@@ -157,11 +146,6 @@ def _losses(
     if in_one_graph:
         return _LossesInOneGraph(targets, all_targets, next(forward.model.parameters()).device)
     return IndexerLosses(targets, all_targets)
-
-
-@constant_under_compile
-def _names(kind: Any) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
 
 
 @constant_under_compile

@@ -39,6 +39,17 @@ def forward_slot(module: nn.Module) -> str:
     return "forward" if device_hook(module) is None else "_old_forward"
 
 
+def model_function(module: nn.Module, name: str) -> Any:
+    """What has this name in the file of an attention module's class, or None. FSDP makes subclasses."""
+    kind = next(each for each in type(module).__mro__ if each.__module__.startswith("transformers.models."))
+    return getattr(sys.modules[kind.__module__], name, None)
+
+
+def pairs_neighbours(module: nn.Module) -> bool:
+    """Whether a latent attention's RoPE is interleaved. Hy4's is since 5.25, with no option that tells."""
+    return model_function(module, "apply_rotary_pos_emb_interleave") is not None
+
+
 def paged_window(cache: Any, layer: int) -> int | None:
     """The tokens in a layer's sliding window, as a paged cache keeps them."""
     window = cache.sliding_windows[layer]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.integrations.hf.borrowed import ModelBatch, borrow, in_own_dtype, with_options
+from foveal.integrations.hf.borrowed import ContinuedBatch, borrow, in_own_dtype, with_options
 from foveal.integrations.hf.patched import Call, PatchedAttention
 from foveal.integrations.hf.refusals import refuse
 from foveal.integrations.hf.weights import check_linear, linear_weight, plain_norm
-from foveal.layers import IndexerWeights, MLAConfig, MLAWeights, Sequences, indexer_steps, mla_steps
+from foveal.layers import IndexerWeights, MLAConfig, MLAWeights, indexer_steps, mla_steps
 
 # Biases are the projections' business, rotations come from the model, and dropout is checked at each call.
 _NOT_OURS = {"attention_bias": False, "rope_parameters": None, "rope_scaling": None, "attention_dropout": 0.0}
@@ -78,18 +78,12 @@ class SharingPatchedMLA(PatchedMLA):
         return out, None, selection
 
 
-class _CachedBatch(ModelBatch):
+class _CachedBatch(ContinuedBatch):
     """Its keys go through the model's cache."""
 
     def __init__(self, call: Call, config: MLAConfig, layer_idx: int) -> None:
-        super().__init__(call, config, call.position_embeddings)
-        self._call, self._layer_idx = call, layer_idx
-        queries, keys = call.queries, call.keys
-        if call.continues:  # Each row is one sequence then, whose last keys are its queries.
-            lengths = queries.offsets.diff()
-            row = torch.repeat_interleave(lengths, output_size=len(self.ends))
-            self.starts, self.ends = keys.offsets[row], self.ends + (keys.offsets - queries.offsets)[row + 1]
-            self.sequences = Sequences(queries.offsets, keys.offsets)
+        super().__init__(call, config.qk_rope_head_dim, call.position_embeddings)
+        self._layer_idx = layer_idx
 
     def all_latent_rows(self, kv: Tensor) -> Tensor:
         """They are the cache's keys, of one head. Its values have no channels."""

@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from foveal.integrations.hf.attention import check_options, checked_mask
+from foveal.integrations.hf.calls import running_call
 from foveal.integrations.hf.describing import of_patched_layer
 from foveal.integrations.hf.indexer_loss import IndexerLosses, warn_of_lost_loss
 from foveal.integrations.hf.internals import attention_of, forward_slot
@@ -28,7 +30,9 @@ class Call:
     whole_rows: bool  # Each row is one sequence, without padding.
     cache: Any
     cached: int  # the earlier tokens of each row, with the padding
-    selection: Tensor | None  # an earlier layer's
+    selection: Tensor | None  # an earlier layer's, or its candidates
+    shared: Any  # the dictionary through which a model's layers share their keys
+    position_ids: Tensor | None
     deterministic: bool
     indexer_mode: str
     loss_weights: Tensor | None  # of each real token's indexer loss. None: no loss is wanted
@@ -46,10 +50,13 @@ class PatchedAttention:
     """
 
     config: Any
+    hides_positions = False  # The model's own call must then pass them on, as `foveal_positions`.
 
     def __init__(self, module: Any, path: str) -> None:
         self.module, self.path = module, path
         self.loss_coeff, self.indexer_mode = 0.0, "sparse"
+        kinds = getattr(module.config, "layer_types", None) or ()
+        self._recurrent = ("linear_attention",) if "linear_attention" in kinds else ()
         replaced = vars(module).get(forward_slot(module))
         own = getattr(replaced, "__func__", None) is type(module).forward
         if not (replaced is None or own or isinstance(replaced, PatchedAttention)):
@@ -57,7 +64,12 @@ class PatchedAttention:
 
     @property
     def has_indexer(self) -> bool:
+        """Whether it has one that can learn."""
         raise NotImplementedError
+
+    @property
+    def selects(self) -> bool:
+        return self.has_indexer
 
     @property
     def window(self) -> int | None:
@@ -71,6 +83,14 @@ class PatchedAttention:
     def results(self, out: Tensor, selection: Tensor | None) -> tuple:
         """As the module's own `forward` returns them."""
         return out, None
+
+    def set_index_precision(self, recipe: Any) -> None:
+        """Checks the recipe."""
+        self.config.index_quantize = recipe
+
+    def cached_tokens(self, cache: Any, length: int) -> int:
+        """Those of each row before a call with `length` more."""
+        return cache.get_seq_length(self.module.layer_idx)
 
     def install(self, loss_coeff: float, indexer_mode: str) -> None:
         self.loss_coeff, self.indexer_mode = loss_coeff, indexer_mode
@@ -94,11 +114,8 @@ class PatchedAttention:
         cache = arguments[3] if len(arguments) > 3 else keywords.get("past_key_values", keywords.get("cache"))
         if cache is None or getattr(cache, "is_compileable", True):  # The latter is refused.
             return True
-        return (
-            self.module.training
-            and torch.is_grad_enabled()
-            and cache.get_seq_length(self.module.layer_idx) == 0
-        )
+        length = (arguments[0] if arguments else keywords["hidden_states"]).shape[1]
+        return self.module.training and torch.is_grad_enabled() and self.cached_tokens(cache, length) == 0
 
     @disable_compile
     def _between_graphs(self, *arguments: Any, **keywords: Any) -> tuple:
@@ -114,12 +131,15 @@ class PatchedAttention:
         prev_topk_indices: Tensor | None = None,
         *,
         cache: Any = None,  # `past_key_values` since 5.24
+        shared_kv_states: Any = None,
+        index_pool: Tensor | None = None,
         is_causal: bool | None = None,
         deterministic: bool | None = None,
         cu_seq_lens_q: Tensor | None = None,
         cu_seq_lens_k: Tensor | None = None,
         foveal_losses: IndexerLosses | None = None,
         foveal_choosers: dict[str, Any] | None = None,
+        foveal_positions: Tensor | None = None,
         **others: Any,
     ) -> tuple:
         module, device = self.module, hidden_states.device
@@ -135,10 +155,10 @@ class PatchedAttention:
         rows, length = hidden_states.shape[:2]
         if cache is not None and getattr(cache, "is_compileable", True):
             refuse("static caches, or paged ones")
-        cached = 0 if cache is None else cache.get_seq_length(module.layer_idx)
+        cached = 0 if cache is None else self.cached_tokens(cache, length)
         near = cached if self.window is None else min(cached, self.window - 1)
         sizes = rows, length, near + length
-        attention_mask = of_patched_layer(attention_mask, *sizes)
+        attention_mask = of_patched_layer(_as_counts(attention_mask, cached), *sizes)
         if isinstance(attention_mask, Tensor):
             refuse("ready-made masks, such as 4-D ones, in a patched model: pass a [batch, tokens] one")
         mask = checked_mask(attention_mask, module, sizes, None, self.window)
@@ -147,7 +167,9 @@ class PatchedAttention:
         if mask.window is None:
             refuse("a mask that is not plainly causal in a patched model")
         if mask.as_eager or (not torch.compiler.is_compiling() and (mask.is_static or mask.call is None)):
-            mask = mask.once(_of_real_tokens, cache)
+            mask = mask.once(_of_real_tokens, cache, self._recurrent)
+        if foveal_positions is not None and mask.position_ids is None:
+            position_ids = foveal_positions
         found = layout_of(mask, device, position_ids, cu_seq_lens_q, cu_seq_lens_k)
         if found.planned is not None:
             refuse(HOLES)
@@ -172,7 +194,9 @@ class PatchedAttention:
                 whole_rows=layout is None,
                 cache=cache,
                 cached=cached,
-                selection=prev_topk_indices,
+                selection=index_pool if prev_topk_indices is None else prev_topk_indices,
+                shared=shared_kv_states,
+                position_ids=position_ids,
                 deterministic=bool(deterministic),
                 indexer_mode=mode,
                 loss_weights=weights,
@@ -184,9 +208,22 @@ class PatchedAttention:
         return self.results(queries.scatter(out, (rows, length)), selection)
 
 
-def _of_real_tokens(mask: ModelMask, cache: Any) -> ModelMask:
+def _as_counts(mask: object, cached: int) -> object:
+    """Before 5.26, GLM-5-Next hands its layers the padding of the call's own tokens, as booleans."""
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.dim() != 2:
+        return mask
+    if cached:
+        call = running_call()
+        if call is None or not isinstance(call.attention_mask, Tensor | None):
+            refuse("a cache in a call that does not show its attention_mask")
+        mask = pad(mask, (cached, 0), value=True) if call.attention_mask is None else call.attention_mask.to(mask)
+    return pad(mask.cumsum(1), (1, 0))
+
+
+def _of_real_tokens(mask: ModelMask, cache: Any, recurrent: tuple[str, ...]) -> ModelMask:
     """The mask with a layout that leaves the padding out, and that marks the cache even without a hook."""
     plain = ModelMask(mask.batch, mask.queries, mask.keys, mask.window)
     plain.real, plain.documents, plain.position_ids = mask.real, mask.documents, mask.position_ids
     plain.cache = None if torch.compiler.is_compiling() else cache
+    plain.recurrent = list(recurrent)
     return plain

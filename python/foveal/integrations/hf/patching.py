@@ -11,22 +11,15 @@ from foveal.integrations.hf.csa import PatchedCSA
 from foveal.integrations.hf.describing import describe_before_layers
 from foveal.integrations.hf.indexer_loss import ForwardWithLoss
 from foveal.integrations.hf.internals import attention_of, set_attention
-from foveal.integrations.hf.mla import PatchedMLA, SharingPatchedMLA
+from foveal.integrations.hf.models import MODELS, patch_for
 from foveal.integrations.hf.patched import PatchedAttention
 from foveal.integrations.hf.refusals import NAME
 from foveal.integrations.hf.registering import register
+from foveal.integrations.hf.wrapping import ForwardWithPositions
 from foveal.layers import check_amount, check_choice, check_gpu_sizes
 from foveal.torch_internals import forward_pre_hooks
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-# By the class's name under `transformers.models`, so that no model need be imported.
-_PATCHES: dict[str, type[PatchedAttention]] = {
-    "deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention": PatchedMLA,
-    "deepseek_v32.modeling_deepseek_v32.DeepseekV32Attention": PatchedMLA,
-    "deepseek_v4.modeling_deepseek_v4.DeepseekV4Attention": PatchedCSA,
-    "glm_moe_dsa.modeling_glm_moe_dsa.GlmMoeDsaAttention": SharingPatchedMLA,
-}
 
 
 def patch(
@@ -37,7 +30,7 @@ def patch(
     index_quantize: str | None = None,
     kv_quantize: str | None = None,
 ) -> _Model:
-    """Runs the attention of a DeepSeek-style model on foveal, in place and with the model's own modules.
+    """Runs a model's sparse or latent attention on foveal, in place and with the model's own modules.
 
     Patching again only changes the options.
 
@@ -72,10 +65,10 @@ def patch(
     check_choice("indexer_mode", indexer_mode, ("sparse", "warmup"))
     found = {root: layers for root in _outermost_models(model) if (layers := list(_patches(root)))}
     if not found:
-        known = ", ".join(name.rpartition(".")[2] for name in _PATCHES)
+        known = ", ".join(folder for folder, _ in MODELS)
         raise ValueError(
-            f"{type(model).__name__} has nothing to patch; expected a model built from transformers' own "
-            f"{known}. For other models there is foveal.hf.register()"
+            f"{type(model).__name__} has nothing to patch; expected sparse or latent attention from "
+            f"transformers' own {known}. For other models there is foveal.hf.register()"
         )
     everywhere = [layer for layers in found.values() for layer in layers]
     for layer in everywhere:
@@ -84,7 +77,7 @@ def patch(
     if (indexer_loss_coeff or indexer_mode != "sparse") and not any(each.has_indexer for each in everywhere):
         raise ValueError(
             f"indexer_loss_coeff is {indexer_loss_coeff} and indexer_mode {indexer_mode!r}, "
-            f"but {type(model).__name__} has no indexer"
+            f"but {type(model).__name__} has no indexer that can learn"
         )
     _set_precision(everywhere, index_quantize, kv_quantize)
 
@@ -95,10 +88,25 @@ def patch(
             layer.install(indexer_loss_coeff, indexer_mode)
             set_attention(layer.module.config, NAME)  # The model then describes its masks.
         watch(root)
-        if any(isinstance(layer, PatchedMLA) and layer.has_indexer for layer in layers):
-            _describe_counts(root.base_model)
+        for decoder, own in _decoders(root, layers):
+            if any(layer.selects and not isinstance(layer, PatchedCSA) for layer in own):
+                _describe_counts(decoder)
+            if any(layer.hides_positions for layer in own):
+                ForwardWithPositions.install(decoder)
         ForwardWithLoss.install(root, bool(indexer_loss_coeff) and any(each.has_indexer for each in layers))
     return model
+
+
+def _decoders(root: nn.Module, layers: list[PatchedAttention]) -> Iterator[tuple[Any, list[PatchedAttention]]]:
+    """The innermost models around the layers, which make their masks, each with its own layers."""
+    from transformers import PreTrainedModel
+
+    parts = [part for part in root.modules() if isinstance(part, PreTrainedModel)]
+    for part in reversed(parts):
+        inside = set(part.modules())
+        if own := [layer for layer in layers if layer.module in inside]:
+            yield part, own
+            layers = [layer for layer in layers if layer not in own]
 
 
 def _describe_counts(model: Any) -> None:
@@ -112,11 +120,11 @@ def _describe_counts(model: Any) -> None:
 def _set_precision(layers: list[PatchedAttention], index_quantize: Any, kv_quantize: Any) -> None:
     """The layers are not installed yet, and their configurations check the values."""
     if index_quantize is not None and not any(each.has_indexer for each in layers):
-        raise ValueError(f"index_quantize is {index_quantize!r}, but the model has no indexer")
+        raise ValueError(f"index_quantize is {index_quantize!r}, but the model has no indexer that it applies to")
     if kv_quantize is not None and not all(isinstance(each, PatchedCSA) for each in layers):
         raise ValueError(f"kv_quantize is {kv_quantize!r}, but only DeepSeek-V4 has a recipe for its keys")
     for layer in layers:
-        layer.config.index_quantize = index_quantize
+        layer.set_index_precision(index_quantize)
         if kv_quantize is not None:
             layer.config.kv_quantize = kv_quantize
 
@@ -134,13 +142,12 @@ def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
 def _patches(model: nn.Module) -> Iterator[PatchedAttention]:
     """A subclass counts if it leaves `forward` alone, as FSDP's do."""
     for path, module in model.named_modules():
-        kinds = type(module).__mro__
-        names = (f"{kind.__module__}.{kind.__name__}".removeprefix("transformers.models.") for kind in kinds)
-        for kind, name in zip(kinds, names, strict=True):
-            if name in _PATCHES:
+        for kind in type(module).__mro__:
+            if (make := patch_for(kind)) is not None:
                 if type(module).forward is not vars(kind)["forward"]:
                     raise ValueError(f"{path} is a {type(module).__name__}, whose own forward would be lost")
-                yield _PATCHES[name](module, path)
+                if (layer := make(module, path)) is not None:
+                    yield layer
 
 
 def _separate_configurations(model: nn.Module) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from foveal.integrations.hf.internals import forward_slot
 from foveal.integrations.hf.patched import Call, PatchedAttention
+from foveal.integrations.hf.wrapping import WrappedForward
 from foveal.integrations.selections import Chooser, Queries, Recorder, Replayer
 from foveal.layers import Keys
 from foveal.torch_internals import disable_compile
@@ -30,7 +31,8 @@ def record_selections(model: nn.Module) -> Iterator[dict[str, Tensor]]:
     Yields:
         A dictionary, which the model's calls fill. By the name of each attention module with an indexer, it
         has int32 [B, S, K]: the keys of each token, counted from the start of its document without the
-        padding, and then -1. For DeepSeek-V4 they are compressed entries.
+        padding, and then -1. They are blocks where a model selects those, and for DeepSeek-V4 compressed
+        entries. MiniMax-M3 has a selection for each key head, [B, S, Hk, K].
 
     Example:
         ```python
@@ -70,7 +72,7 @@ def replay_selections(model: nn.Module, selections: Mapping[str, Tensor]) -> Ite
         yield
 
 
-class _ForwardWithChoosers:
+class _ForwardWithChoosers(WrappedForward):
     """Wraps the `forward` of the innermost model that has all the indexers, which every call goes through."""
 
     def __init__(self, model: Any) -> None:
@@ -87,9 +89,8 @@ class _ForwardWithChoosers:
         parts = [part for part in parts if _selecting_layers(part) == layers]
         if not parts:
             raise ValueError(f"{type(model).__name__} is not one whole patched model, nor holds just one")
-        self.model: Any = parts[-1]
+        super().__init__(parts[-1])
         self.paths = [layer.path for layer in layers]
-        self.replaced = vars(self.model).get("forward")
         if isinstance(self.replaced, _ForwardWithChoosers) and self.replaced.source is not None:
             raise ValueError("the model's selections are being recorded or replayed already")
         self.source: Replayer | Callable[[], Recorder] | None = None
@@ -112,13 +113,8 @@ class _ForwardWithChoosers:
         """A copy of the model is outside the `with` block."""
         return vars(self) | {"source": None, "_refusals": None}
 
-    @property
-    def __wrapped__(self) -> Any:
-        """Others read the signature through this."""
-        return self.replaced or type(self.model).forward.__get__(self.model)
-
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        forward = self.replaced or partial(type(self.model).forward, self.model)  # Dynamo makes no methods.
+        forward = self.inner()
         if self.source is None:
             return forward(*arguments, **keywords)
         if isinstance(self.source, Replayer):
@@ -157,7 +153,7 @@ def _choose(chooser: Chooser, path: str, call: Call, select: Callable[[], Tensor
 
 def _selecting_layers(model: nn.Module) -> list[PatchedAttention]:
     forwards = (vars(module).get(forward_slot(module)) for module in model.modules())
-    return [each for each in forwards if isinstance(each, PatchedAttention) and each.has_indexer]
+    return [each for each in forwards if isinstance(each, PatchedAttention) and each.selects]
 
 
 def _refuse_beams(*_: Any, **__: Any) -> NoReturn:

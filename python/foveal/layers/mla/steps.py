@@ -73,7 +73,7 @@ def mla_steps(
     if selects and operands is not None:
         selection, may_repeat = _select(weights, operands, batch, config, tp), False
     keys = batch.causal if dense else core.Keys(selection)
-    heads, lse = _attend(scores, weights.kv_up[1], keys, batch, config, may_repeat)
+    heads, lse = latent_attention(scores, weights.kv_up[1], keys, batch, config, may_repeat)
 
     def token_losses(operands: core.Indexer) -> Tensor:
         nonlocal keys, lse
@@ -81,7 +81,7 @@ def mla_steps(
             with torch.no_grad():
                 keys, lse = (
                     batch.causal,
-                    _attend(scores, weights.kv_up[1], batch.causal, batch, config, False)[1],
+                    latent_attention(scores, weights.kv_up[1], batch.causal, batch, config, False)[1],
                 )
         if tp.size == 1:
             return core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
@@ -100,7 +100,7 @@ def captured_mass(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Rank
     query_latent, scores = _project(weights, batch, config, tp)
     operands = quantized(weights.indexer(batch, query_latent), config.index_quantize)
     selection = _select(weights, operands, batch, config, tp)
-    _, lse = _attend(scores, weights.kv_up[1], batch.causal, batch, config, False)
+    _, lse = latent_attention(scores, weights.kv_up[1], batch.causal, batch, config, False)
     kept = core.mla_indexer_target(scores, lse, core.Keys(selection)).sum(1)
     return (tp.sum(kept) / config.num_attention_heads).view(batch.shape)
 
@@ -149,9 +149,10 @@ def _target(scores: core.Scores, lse: Tensor) -> tensor_parallel.Target:
     return tensor_parallel.Target(of, scores.kv, (scores.k_up,), (scores.q, scores.rotation, lse))
 
 
-def _attend(
+def latent_attention(
     scores: core.Scores, v_up: Tensor, keys: core.Keys, batch: Batch, config: MLAConfig, may_repeat: bool
 ) -> tuple[Tensor, Tensor]:
+    """The heads [T,H,V] and their LSE, by the route that is least work."""
     deterministic, indices = config.deterministic, keys.indices
     route, expanded_tokens, shortest_row = choose_route(
         config, sparse=indices is not None, on_gpu=v_up.is_cuda, ranks=batch.ranks.size, may_repeat=may_repeat

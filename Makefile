@@ -12,6 +12,7 @@
 #   make oldest-tvm-ffi       compile the bindings against the oldest apache-tvm-ffi that we accept, and run tests on it
 #   make newest-pytorch       the Python tests on the newest PyTorch, in an environment of its own; ARGS go to pytest
 #   make newest-pytorch-hooks the part of that which CI runs: the tests of what relies on PyTorch's internals
+#   make newest-transformers  the tests of the sparse models on the newest transformers, which has all of them
 #   make sanitize             the C++ tests under AddressSanitizer and UBSan
 #   make sanitize-threads     the C++ tests under ThreadSanitizer
 #   make sanitize-gpu         every GPU kernel under compute-sanitizer; or `make memcheck`, `synccheck` or `racecheck`
@@ -43,7 +44,7 @@ parallel_pytest = $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4
 
 .PHONY: demo test test-long lint format kernels packages sanitize sanitize-threads sanitize-gpu install-matrix
 .PHONY: oldest-tvm-ffi transformers-matrix transformers-sweep memcheck synccheck racecheck library library-with-tests googletest compiler clean
-.PHONY: newest-pytorch newest-pytorch-hooks newest-environment
+.PHONY: newest-transformers newest-pytorch newest-pytorch-hooks newest-environment
 .PHONY: all-kernels docs simulate simulator
 .NOTPARALLEL:
 
@@ -106,6 +107,13 @@ oldest-tvm-ffi: library
 	test -d $(SITE) || $(BIN)/pip install --quiet --no-deps --target $(SITE) apache-tvm-ffi==$(OLDEST)
 	echo bindings/*.cpp | xargs -n 1 -P $(JOBS) $(CXX) -std=c++20 -fsyntax-only -Iinclude -Isrc -isystem $(SITE)/tvm_ffi/include
 	PYTHONPATH=$(SITE) $(BIN)/pytest -q tests/python/test_bindings.py tests/python/test_bad_arguments.py
+
+# The release goes into a folder that comes first on the path, so PyTorch is not installed again.
+newest-transformers: NEWER = $(shell sed -n 's/^transformers = \["\(.*\)"\]/\1/p' pyproject.toml)
+newest-transformers: SITE = $(abspath $(BUILD))/newest-transformers
+newest-transformers: library
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(SITE) --upgrade-package transformers '$(NEWER)'
+	USE_HUB_KERNELS=0 PYTHONPATH=$(SITE) $(parallel_pytest) -m 'not long' tests/python/test_hf_sparse.py $(ARGS)
 
 # One library serves every PyTorch, so the second environment only imports the source tree.
 NEWEST = $(abspath $(BUILD))/newest-pytorch

@@ -32,12 +32,14 @@ nav:
       - reference/mla.md
       - reference/sparse.md
       - reference/indexer.md
+      - reference/blocks.md
       - reference/layer.md
       - reference/csa.md
       - reference/checkpoints.md
       - reference/contract.md
       - reference/transformers.md
       - reference/transformers-models.md
+      - reference/sparse-models.md
       - reference/delayed-gradients.md
       - reference/distributed.md
       - reference/parallelism.md

@@ -229,11 +229,13 @@ def _check_pooled(index_k: Tensor, keys: int, blocks: Blocks) -> None:
     rows = keys // blocks.size if blocks.pooled else keys
     if index_k.shape[0] != rows:
         each = f"complete block of {blocks.size}" if blocks.pooled else "one"
-        raise ValueError(f"index_k has {len(index_k)} rows; expected {rows}, one for each {each} of {keys} keys")
+        raise ValueError(
+            f"index_k has {len(index_k)} rows; expected {rows}, one for each {each} of {keys} keys"
+        )
 
 
 def _check_integer(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+    if type(value) is bool or not issubclass(type(value), (Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < least:
         raise ValueError(f"{name} is {value}; expected at least {least}")

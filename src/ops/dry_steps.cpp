@@ -116,7 +116,8 @@ void dry_indexer_step(DryRun& run, const DryMlaAttention& attention, std::int64_
   const TensorView loss = run.tensor({tokens}, DType::kFloat32);
   indexer_topk(run.context(), inputs, {}, options,
                run.tensor({tokens, std::max<std::int64_t>(attention.slots, 1)}, DType::kInt32));
-  indexer_block_topk(run.context(), inputs, imitated.keys, options, 1, run.tensor({tokens, 1}, DType::kInt32));
+  indexer_block_topk(run.context(), inputs, imitated.keys, options, 1,
+                     run.tensor({tokens, 1}, DType::kInt32));
   indexer_loss_forward(run.context(), inputs, target, imitated.keys, options, loss);
   indexer_loss_backward(run.context(), inputs, target, imitated.keys, options, loss,
                         {like(run, inputs.index_q), like(run, inputs.index_k), like(run, inputs.weights)});

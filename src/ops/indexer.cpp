@@ -207,10 +207,10 @@ void indexer_block_topk(const Context& context, const IndexerInputs& inputs, con
   }
 
   ops::Staging staging(context);
-  backends::run(context, blocks.device(),
-                ops::IndexerBlockTopkProblem{stage_scores(staging, inputs, keys, options),
-                                             static_cast<int>(block_size),
-                                             staging.contiguous_result(blocks, DType::kInt32)});
+  backends::run(
+      context, blocks.device(),
+      ops::IndexerBlockTopkProblem{stage_scores(staging, inputs, keys, options), static_cast<int>(block_size),
+                                   staging.contiguous_result(blocks, DType::kInt32)});
   staging.write_back();
 }
 

@@ -16,7 +16,8 @@ def packed_ranges(lengths, device, padding=0):
 def whole_numbers(device, tokens, rows, shape, dtype=None):
     """`index_q`, `index_k` and `weights` whose scores are exact in any dtype, and often tied."""
     index_q, index_k, weights = (
-        torch.randint(-2, 3, size, device=device) for size in ((tokens, *shape), (rows, shape[-1]), (tokens, *shape[:-1]))
+        torch.randint(-2, 3, size, device=device)
+        for size in ((tokens, *shape), (rows, shape[-1]), (tokens, *shape[:-1]))
     )
     dtype = dtype or usual_dtype(device)
     return index_q.to(dtype), index_k.to(dtype), weights.float()
@@ -79,7 +80,9 @@ def divergence(index_q, index_k, weights, q, k, indices, blocks, starts, ends, s
         row, target, kept = scores[t], mass[t], seen[t]
         if blocks.pooled:
             count = (end - start) // size
-            target, kept = (x[:, start : start + count * size].view(groups, count, size) for x in (target, kept))
+            target, kept = (
+                x[:, start : start + count * size].view(groups, count, size) for x in (target, kept)
+            )
             target, kept = target.amax(2) if blocks.target == "max" else target.sum(2), kept.all(2)
             row = row[:, start // size :][:, :count]
         for group in range(groups):

@@ -134,9 +134,28 @@ HYBRID = {
 }
 # These have no language model without a vision tower.
 TOWERS = {
-    "glm5_next": {"depth": 1, "hidden_size": 16, "num_heads": 1, "intermediate_size": 16, "out_hidden_size": 32, "projection_intermediate_size": 16},
-    "hy_v4_vl": {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16, "out_hidden_size": 32},
-    "mistral_large4": {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1, "intermediate_size": 16, "head_dim": 16},
+    "glm5_next": {
+        "depth": 1,
+        "hidden_size": 16,
+        "num_heads": 1,
+        "intermediate_size": 16,
+        "out_hidden_size": 32,
+        "projection_intermediate_size": 16,
+    },
+    "hy_v4_vl": {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "num_attention_heads": 1,
+        "intermediate_size": 16,
+        "out_hidden_size": 32,
+    },
+    "mistral_large4": {
+        "num_hidden_layers": 1,
+        "hidden_size": 16,
+        "num_attention_heads": 1,
+        "intermediate_size": 16,
+        "head_dim": 16,
+    },
 }
 LEARNING = [name for name in MODELS if name != "kolibri1_1"]
 
@@ -150,12 +169,17 @@ def make_model(name, device="cpu", **overrides):
         kind = transformers.AutoModelForImageTextToText
     else:
         text_type = f"{name}_text" if f"{name}_text" in CONFIG_MAPPING_NAMES else name
-        config, kind = transformers.AutoConfig.for_model(text_type, **options), transformers.AutoModelForCausalLM
+        config, kind = (
+            transformers.AutoConfig.for_model(text_type, **options),
+            transformers.AutoModelForCausalLM,
+        )
     model = kind.from_config(config, attn_implementation="eager")
     for path, weight in model.named_parameters():  # Norms, sinks and gates begin as constants.
         if ("self_attn" in path or "rotary_emb" in path) and (weight == weight.flatten()[0]).all():
             weight.detach().add_(0.2 * torch.randn_like(weight))
-        if "hc_head" in path:  # The last norm nearly cancels their gradients, which leaves only rounding.
+        if re.search(
+            r"hc_head|_hc\.", path
+        ):  # A norm nearly cancels their gradients, which leaves only rounding.
             weight.requires_grad_(False)
     return model.to(device, usual_dtype(device))
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from foveal.cli import main
+from foveal.cli.train import attention as attention_kinds
 from foveal.cli.train import batches, corpus, loop
 from foveal.cli.train.settings import Settings
 
@@ -71,6 +72,20 @@ def test_compressed_attention_learns(text_file, tmp_path):
     assert outcome["selection"]["share_of_keys"] < outcome["selection"]["share_of_mass"] <= 1
 
 
+def test_the_indexer_of_grouped_queries_learns(text_file, tmp_path, monkeypatch):
+    outcomes = []
+    for coefficient in (attention_kinds.INDEXER_LOSS_COEFF, 0.0):
+        monkeypatch.setattr(attention_kinds, "INDEXER_LOSS_COEFF", coefficient)
+        monkeypatch.setattr(loop, "SAMPLE_BYTES", 8)
+        curve = tmp_path / f"{coefficient}.json"
+        options = ["--attention=qsa", "--topk=8", "--steps=60", f"--curve={curve}"]
+        assert main(["train", str(text_file), *OPTIONS, *options]) == 0
+        outcomes.append(json.loads(curve.read_text()))
+    taught, untaught = outcomes
+    assert taught["held_out_loss"] < min(untaught["held_out_loss"], math.log(256) / 2)
+    assert untaught["selection"]["share_of_mass"] + 0.03 < taught["selection"]["share_of_mass"] <= 1
+
+
 def test_two_processes_of_torchrun_train_as_one_does_on_both_their_batches(text_file, tmp_path):
     one, two = tmp_path / "one.json", tmp_path / "two.json"
     options = ["train", str(text_file), *OPTIONS, "--steps=8", "--topk=8"]
@@ -91,7 +106,7 @@ def test_two_processes_of_torchrun_train_as_one_does_on_both_their_batches(text_
         assert actual[name] == pytest.approx(expected[name], abs=0.05 if torch.cuda.is_available() else 0.002)
 
 
-@pytest.mark.parametrize("attention", ["mha", "mla", "dsa", "csa"])
+@pytest.mark.parametrize("attention", ["mha", "mla", "dsa", "csa", "qsa"])
 def test_packed_pieces_do_not_see_one_another(attention):
     model = loop.new_model(replace(SETTINGS, attention=attention), CPU)
     pieces = [b"\0first piece", b"ab", b"and the last one\0"]

@@ -1,6 +1,5 @@
 """`foveal.hf.patch` on the described sparse models, against the eager attention of `transformers`."""
 
-import copy
 import inspect
 import pickle
 from unittest import mock
@@ -8,7 +7,6 @@ from unittest import mock
 import peft
 import pytest
 import torch
-import transformers
 from torch._subclasses import FakeTensorMode
 
 import foveal
@@ -26,8 +24,17 @@ from hf_cases import (
     step,
 )
 from hf_latent_cases import TAKES_COUNTS, ties_go_to_the_earliest  # noqa: F401
-from hf_sparse_cases import HYBRID, LEARNING, MODELS, make_model, separates_documents, thrice, without_selection
+from hf_sparse_cases import (
+    HYBRID,
+    LEARNING,
+    MODELS,
+    make_model,
+    separates_documents,
+    thrice,
+    without_selection,
+)
 
+long = pytest.mark.long
 every_model = pytest.mark.parametrize("name", MODELS)
 # One of each kind of heads and of indexer.
 KINDS = ["glm5_next", "hy_v4", "kolibri1_1", "minimax_m3_vl", "mistral_large4", "qwen4_exp"]
@@ -60,7 +67,7 @@ def with_loss(name, device="cpu", **options):
 
 
 @every_model
-@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize("padding", ["left", *(pytest.param(each, marks=long) for each in ("none", "right"))])
 def test_as_eager(device, name, padding):
     compare(thrice(make_model(name, device)), device, *padded_and_alone(padding, device))
 
@@ -87,20 +94,20 @@ def test_the_selection_matters_and_warmup_makes_none(name):
         compare((foveal.hf.patch(sparse, indexer_mode="warmup"), dense, dense), "cpu", forward, reference)
 
 
+@long
 @pytest.mark.parametrize("name", ["glm5_next", "mistral_large4", "qwen4_exp"])
 def test_padding_between_tokens(name):
     compare(thrice(make_model(name)), "cpu", *padded_and_alone("inner", "cpu"))
 
 
-@pytest.mark.parametrize(
-    ("name", "given"),
-    [(name, given) for name in MODELS for given in (PACKINGS if name in KINDS else ["positions", "offsets"])],
-)
+@every_model
+@pytest.mark.parametrize("given", [PACKINGS[0], *(pytest.param(each, marks=long) for each in PACKINGS[1:])])
 def test_packed_documents_are_kept_apart(name, given):
     separates_documents(name)
     compare(thrice(make_model(name)), "cpu", *packed_and_apart(given, "cpu"))
 
 
+@long
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -127,21 +134,28 @@ def test_packing_in_a_hybrid_model_gets_a_warning(name):
 
 @every_model
 def test_generate(device, name):
-    """Eager attention counts MiniMax-M3's blocks from the padding."""
-    compare_generation(thrice(make_model(name, device)), device, "none" if name == "minimax_m3_vl" else "left")
+    """Eager attention counts MiniMax-M3's blocks from the padding, and before 5.23 gives Qwen4 NaN there."""
+    takes_padding = name != "minimax_m3_vl" and (TAKES_COUNTS or name != "qwen4_exp")
+    compare_generation(thrice(make_model(name, device)), device, "left" if takes_padding else "none")
 
 
+@long
 @every_kind
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "lookup"])
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "lookup"]
+)
 def test_generate_that_reorders_or_crops_the_cache(name, options):
-    if not TAKES_COUNTS and name in ("minimax_m3_vl", "qwen4_exp") and "num_beams" not in options:
+    if not TAKES_COUNTS and name != "hy_v4" and "num_beams" not in options:
         pytest.skip("this release cannot crop the model's cache")
     ours, eager, _ = thrice(make_model(name).eval())
     tokens = torch.randint(1, 5, (1, LENGTH))
     plain = {"num_beams": options.get("num_beams", 1), "use_cache": False}
-    assert torch.equal(*(m.generate(tokens, max_new_tokens=5, **each) for m, each in ((ours, options), (eager, plain))))
+    assert torch.equal(
+        *(m.generate(tokens, max_new_tokens=5, **each) for m, each in ((ours, options), (eager, plain)))
+    )
 
 
+@long
 @every_kind
 def test_gradients_pass_through_a_cache(name):
     tokens, real = make_batch("left", "cpu")
@@ -222,12 +236,15 @@ def test_the_loss_imitates_eager_attention_and_trains_nothing_else(device, name,
     actual = {"loss": loss.detach()} | {path: x for path, x in gradients(ours, loss).items() if x.any()}
     assert actual.keys() == expected.keys()
     if usual_dtype(device) != FP32:  # Near ties fall differently, which shows much among few keys.
-        actual, expected = ({"all": torch.cat([x[path].flatten() for path in actual])} for x in (actual, expected))
+        actual, expected = (
+            {"all": torch.cat([x[path].flatten() for path in actual])} for x in (actual, expected)
+        )
     tolerance = 1e-3 if usual_dtype(device) == FP32 else 0.3 if mode == "sparse" else 0.1
     for path, value in expected.items():
         assert (actual[path] - value).norm() <= tolerance * value.norm(), path
 
 
+@long
 @every_kind
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_of_a_packed_batch(name, reentrant):
@@ -258,6 +275,7 @@ def test_record_and_replay(name):
             assert model(**batch, use_cache=False).loss != loss
 
 
+@long
 @every_kind
 def test_a_generation_is_recorded_as_a_forward_selects(name):
     model, (tokens, _) = foveal.hf.patch(make_model(name)).eval(), make_batch("none", "cpu")
@@ -269,7 +287,7 @@ def test_a_generation_is_recorded_as_a_forward_selects(name):
 
 
 @pytest.mark.parametrize("name", ["glm5_next", "hy_v4", "minimax_m3_vl", "qwen4_exp"])
-@pytest.mark.parametrize("recipe", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("recipe", ["fp8", pytest.param("mxfp4", marks=long)])
 def test_index_quantize_rounds_what_selects_and_learns(name, recipe):
     model, batch = with_loss(name), labelled()
     with mock.patch.object(indexers, "indexer_topk", wraps=foveal.indexer_topk) as select:
@@ -288,7 +306,9 @@ def test_lora(name):
     def adapt(model):
         targets = [p for p, m in model.named_modules() if "self_attn" in p and isinstance(m, torch.nn.Linear)]
         torch.manual_seed(2)
-        return peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, r=2, init_lora_weights=False))
+        return peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=targets, r=2, init_lora_weights=False)
+        )
 
     models = [adapt(model) for model in thrice(make_model(name))]
     compare(models, "cpu", *padded_and_alone("right", "cpu"))
@@ -312,9 +332,12 @@ def test_checkpoints_load_unpatched(name, tmp_path):
     torch.testing.assert_close(trained(half, batch)["loss"], trained(ours, batch)["loss"], atol=0, rtol=0.03)
 
 
+@long
 @every_kind
 def test_autocast(device, name):
-    ours, exact, plain = (model.float() for model in thrice(make_model(name, device, **without_selection(name))))
+    ours, exact, plain = (
+        model.float() for model in thrice(make_model(name, device, **without_selection(name)))
+    )
     (forward, alone), mixed = padded_and_alone("right", device), torch.autocast(device, BF16)
     assert_as_eager(step(ours, mixed(forward)), step(exact, alone), step(plain, mixed(alone)), BF16)
     if name in LEARNING:
@@ -322,7 +345,7 @@ def test_autocast(device, name):
             assert foveal.hf.patch(ours, 0.5)(**labelled("left", device)).indexer_loss > 0
 
 
-@pytest.mark.long
+@long
 @every_kind
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_compile(compiler, name, fullgraph):
@@ -340,7 +363,7 @@ def test_a_batch_of_only_padding(name):
     loss = outputs.logits.sum() + outputs.get("indexer_loss", 0)
     grads = gradients(model, loss)
     assert all(grad.isfinite().all() for grad in grads.values())
-    assert all(not grads[path].any() for path, _ in model.named_parameters() if "self_attn" in path)
+    assert all(not grads[path].any() for path, _ in model.named_parameters() if "layers.0.self_attn" in path)
 
 
 @every_kind

@@ -107,7 +107,9 @@ class Loss:
         self.q, self.k = random(tokens, 4, 160, device=device), random(tokens, 2, 160, device=device)
         self.ranges, self.indices = {"starts": starts, "ends": ends}, None
         if sparse:  # in any order, with repeats and with blocks that are out of reach
-            self.indices = torch.randint(-1, 48 // self.blocks.size, (tokens, *shape[:-2], 6), device=device).int()
+            self.indices = torch.randint(
+                -1, 48 // self.blocks.size, (tokens, *shape[:-2], 6), device=device
+            ).int()
         seen = visible(self.indices, self.blocks.size, starts, ends, tokens)
         self.lse = attention_scores(self.q.float(), self.k.float(), seen, 0.1).logsumexp(2)
         self.upstream = {"loss": torch.randn(tokens, *shape[:-2], device=device)}
@@ -217,7 +219,9 @@ def test_bad_arguments():
         "must be a foveal.Blocks": lambda: foveal.indexer_topk(*scores, 2, blocks=4),
         "topk is 2; expected at least 3": lambda: foveal.indexer_topk(*scores, 2, blocks=Blocks(first=3)),
         "need blocks": lambda: foveal.indexer_topk(*scores, 2, candidates=case.indices),
-        "candidates is torch.int64": lambda: foveal.indexer_topk(*scores, 2, candidates=case.indices.long(), **options),
+        "candidates is torch.int64": lambda: foveal.indexer_topk(
+            *scores, 2, candidates=case.indices.long(), **options
+        ),
         "weights is": lambda: foveal.indexer_topk(index_q, index_k, weights[1:], 2, **options),
         "index_k has 21 rows; expected 22": lambda: case.ours(index_q, index_k[1:], weights),
         "expected 22": lambda: foveal.indexer_topk(index_q, index_k[1:], weights, 2, blocks=case.blocks),

@@ -42,7 +42,9 @@ CASES = {
     "mla_sparse_128": partial(mla, queries=3, keys=90, slots=200, heads=128, **_ATTENTION),
     "mla_dense": partial(mla, queries=9, keys=200, ranges="window", **_ATTENTION),
     "loss_sparse": partial(loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16),
-    "loss_wide": partial(loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16, index_shape=(16, 256)),
+    "loss_wide": partial(
+        loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16, index_shape=(16, 256)
+    ),
     "loss_dense": partial(loss, queries=9, keys=300, ranges="wild", widths=(160, 128), dtype=BF16),
 }
 

@@ -71,8 +71,8 @@ __device__ void differentiate(const IndexerBackwardParams& params, SharedPlan<kD
     for (int column = kStrip; column < kDepth; column += kStrip) {
       start_product<Element>(dk, g, shared.q.columns(column / kPanelColumns), Sum::kReplace);
       wait_products<0>(dk);
-      shared.scatters[warp_index()].template add<kDeterministic>(dk, gradients.factor(), rows.index, params.dk,
-                                                                 column);
+      shared.scatters[warp_index()].template add<kDeterministic>(dk, gradients.factor(), rows.index,
+                                                                 params.dk, column);
     }
   }
   gradients.write<Element>(dq, shared.dweights);

@@ -72,7 +72,8 @@ def _shared_rows(width: int) -> None:
 
 
 def _grouped_heads(width: int) -> None:
-    sparse_attention(*_fake(3, 1, 1, width), _fake(1, 1, dtype=torch.int32))
+    heads = _fake(1, 1, width)
+    sparse_attention(heads, heads, heads, _fake(1, 1, dtype=torch.int32))
 
 
 def _expanded_heads(plain: int, rotated: int, value: int) -> None:

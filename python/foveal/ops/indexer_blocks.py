@@ -226,7 +226,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     ctx.options = call[9:]
 
 
-def _no_channels(x: Tensor) -> Tensor:
+def _no_channels(x: Tensor) -> Any:
     return x.new_empty((*x.shape[:-1], 0))
 
 

@@ -30,7 +30,7 @@ SIZES = {
     "context": "longer documents are cut into pieces of this many bytes",
     "layers": "transformer blocks",
     "width": f"the model's width, shared by {HEADS} heads",
-    "topk": "keys that each query keeps under dsa, or compressed entries under csa",
+    "topk": "keys that each query keeps under dsa and qsa, or compressed entries under csa",
 }
 DIVISIONS = {"context": "the tokens of each micro-batch", "tensor": "the attention's heads"}
 
@@ -87,9 +87,9 @@ def encoding(name: str) -> str:
 def describe_attention(settings: Settings) -> str:
     text = ATTENTIONS[settings.attention]
     if settings.has_indexer:
-        kept = count(settings.topk, "key" if settings.attention == "dsa" else "block")
+        kept = count(settings.topk, "block" if settings.attention == "csa" else "key")
         text += f" on {kept}, after {count(settings.dense_steps, 'dense step')}"
-    return text if settings.attention == "mha" else f"{text}; delayed weight gradients"
+    return text if settings.attention in ("mha", "qsa") else f"{text}; delayed weight gradients"
 
 
 def run(arguments: argparse.Namespace) -> int:

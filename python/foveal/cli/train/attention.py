@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import foveal
 from foveal.cli.train.batches import Batch
+from foveal.cli.train.qsa import BLOCKS, QSALayer, rotate
 from foveal.cli.train.settings import HEADS, Settings
 from foveal.cli.train.team import Team
 from foveal.layers.csa.config import HEAVY, SPARSE, WINDOW
@@ -49,25 +50,20 @@ KERNELS = {"foveal": foveal_attention, "sdpa": sdpa_attention}
 class MultiHeadAttention(nn.Module):
     """Causal within each piece, with rotary positions."""
 
-    frequencies: torch.Tensor
-
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.attend = KERNELS[settings.kernels]
         self.qkv = nn.Linear(settings.width, 3 * settings.width, bias=False)
         self.output = nn.Linear(settings.width, settings.width, bias=False)
-        pairs = settings.width // HEADS // 2
-        self.register_buffer("frequencies", ROPE_BASE ** -(torch.arange(pairs) / pairs), persistent=False)
 
     def forward(self, hidden: torch.Tensor, batch: Batch) -> tuple[torch.Tensor, float]:
         q, k, v = self.qkv(hidden).unflatten(1, (3, HEADS, -1)).unbind(1)
-        angles = batch.positions[:, None, None] * self.frequencies
-        turns = torch.complex(angles.cos(), angles.sin())
-        return self.output(self.attend(_rotate(q, turns), _rotate(k, turns), v, batch).flatten(1)), 0.0
+        q, k = (rotate(x, batch.positions, ROPE_BASE) for x in (q, k))
+        return self.output(self.attend(q, k, v, batch).flatten(1)), 0.0
 
 
 class LayerAttention(nn.Module):
-    """One of foveal's layers."""
+    """One of foveal's layers, or one that is called as they are."""
 
     layer: Any
 
@@ -116,9 +112,21 @@ class CSAAttention(LayerAttention):
         return (near + config.index_topk) / (near + (positions + 1) // config.compress_ratio)
 
 
+class QSAAttention(LayerAttention):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        blocks = -(-min(settings.topk, settings.context) // BLOCKS.size)
+        self.layer = QSALayer(settings.width, HEADS, INDEX_WIDTH, blocks, INDEXER_LOSS_COEFF, ROPE_BASE)
+
+    def share_of_keys(self, positions: torch.Tensor) -> torch.Tensor:
+        return (self.layer.topk * BLOCKS.size + (positions + 1) % BLOCKS.size) / (positions + 1)
+
+
 def new_attention(settings: Settings, team: Team, depth: int) -> nn.Module:
     if settings.attention == "mha":
         return MultiHeadAttention(settings)
+    if settings.attention == "qsa":
+        return QSAAttention(settings)
     return CSAAttention(settings, depth) if settings.attention == "csa" else LatentAttention(settings, team)
 
 
@@ -134,8 +142,3 @@ def _shared_fields(settings: Settings) -> dict[str, Any]:
         "indexer_loss_coeff": INDEXER_LOSS_COEFF,
         "delay_wgrad_compute": True,
     }
-
-
-def _rotate(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
-    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(heads.dtype)

@@ -10,6 +10,7 @@ ATTENTIONS = {
     "mla": "latent attention",
     "dsa": "DeepSeek Sparse Attention",
     "csa": "DeepSeek-V4's compressed attention",
+    "qsa": "Qwen Sparse Attention",
 }
 
 
@@ -44,7 +45,7 @@ class Settings:
 
     @property
     def has_indexer(self) -> bool:
-        return self.attention in ("dsa", "csa")
+        return self.attention in ("dsa", "csa", "qsa")
 
     @property
     def dense_steps(self) -> int:

@@ -58,7 +58,9 @@ class Latent:
     """DeepSeek's latent attention. A token's row is its latent and then its rotated channels."""
 
     query_proj: str | None = None  # It projects the hidden states, and there is no query latent.
-    fused_gate: str | None = None  # It makes each head's query and gate, of the latent after and before its norm.
+    fused_gate: str | None = (
+        None  # It makes each head's query and gate, of the latent after and before its norm.
+    )
     gate: str | None = None  # a projection of the hidden states, for each head or for each of its channels
     query_scaling: str | None = None  # a module for `Tokens.scaled`
     query_factor: str | None = None  # a number, on the query latent
@@ -181,7 +183,10 @@ class Grouped:
         if self.rounding is not None:  # Gradients pass straight through.
             rows = model_function(module, self.rounding)(rows.detach()) + (rows - rows.detach())
         k, v = rows.unflatten(1, (2, -1, module.head_dim)).unbind(1)
-        options: dict[str, Any] = {"softmax_scale": module.scaling, "deterministic": tokens.call.deterministic}
+        options: dict[str, Any] = {
+            "softmax_scale": module.scaling,
+            "deterministic": tokens.call.deterministic,
+        }
         if keys is None:
             offsets = tokens.sequences[:2]
             heads, lse = flash_attn_varlen_func(q, k, v, *offsets, causal=True, return_lse=True, **options)

@@ -1,4 +1,4 @@
-"""The kinds of indexer that a sparse model has. Each turns the model's modules into `indexer_topk`'s operands.
+"""The kinds of indexer that a sparse model has. Each makes `indexer_topk`'s operands of the modules.
 
 A field that is a string names a submodule of the indexer. What an indexer reads is detached: it learns from
 its own loss alone, and that loss trains nothing else.
@@ -145,13 +145,17 @@ class BlockMaxima(Indexer):
     def rule(self, module: Any) -> Rule:
         indexer, key_heads = module.indexer, module.config.num_key_value_heads
         if indexer.num_heads != key_heads:
-            raise ValueError(f"index_n_heads is {indexer.num_heads}; expected num_key_value_heads, {key_heads}")
+            raise ValueError(
+                f"index_n_heads is {indexer.num_heads}; expected num_key_value_heads, {key_heads}"
+            )
         if indexer.local_blocks > indexer.topk_blocks:
             raise ValueError(
                 f"index_local_blocks is {indexer.local_blocks}; expected at most index_topk_blocks, "
                 f"{indexer.topk_blocks}"
             )
-        return Rule(Blocks(indexer.block_size, last=indexer.local_blocks), indexer.topk_blocks, 1, indexer.head_dim)
+        return Rule(
+            Blocks(indexer.block_size, last=indexer.local_blocks), indexer.topk_blocks, 1, indexer.head_dim
+        )
 
     def project(self, module: Any, tokens: Tokens, queries: Queries) -> Projected:
         indexer, hidden = module.indexer, tokens.hidden.detach()
@@ -166,7 +170,7 @@ class BlockMaxima(Indexer):
 class TwoLevel(Indexer):
     """Kolibri's, which has no weights: it scores the attention's first key head with some of its queries.
 
-    Some layers select candidate blocks by their mean keys. All select single keys among the latest candidates.
+    Some layers select candidate blocks by their mean keys. All select single keys among the latest ones.
     """
 
     rounding: str  # a function beside the model, for all operands

@@ -74,6 +74,8 @@ class PatchedMLA(PatchedAttention):
 class SharingPatchedMLA(PatchedMLA):
     """Each layer hands its selection to the next: int32 [T,K], among the real tokens of all rows."""
 
+    shares = True
+
     def results(self, out: Tensor, selection: Tensor | None) -> tuple:
         return out, None, selection
 

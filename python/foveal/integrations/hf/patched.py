@@ -50,6 +50,7 @@ class PatchedAttention:
     """
 
     config: Any
+    shares = False  # with other layers, whose tokens must be laid out alike. A graph keeps the padding.
     hides_positions = False  # The model's own call must then pass them on, as `foveal_positions`.
 
     def __init__(self, module: Any, path: str) -> None:
@@ -109,7 +110,7 @@ class PatchedAttention:
     def _can_be_traced(self, arguments: tuple, keywords: dict[str, Any]) -> bool:
         """Generation counts each row's tokens on the host, and a loss may depend on autograd's hooks."""
         losses = keywords.get("foveal_losses")
-        if losses is not None and self.has_indexer and not losses.in_one_graph:
+        if losses is not None and (self.has_indexer or self.shares) and not losses.in_one_graph:
             return False
         cache = arguments[3] if len(arguments) > 3 else keywords.get("past_key_values", keywords.get("cache"))
         if cache is None or getattr(cache, "is_compileable", True):  # The latter is refused.
@@ -216,7 +217,11 @@ def _as_counts(mask: object, cached: int) -> object:
         call = running_call()
         if call is None or not isinstance(call.attention_mask, Tensor | None):
             refuse("a cache in a call that does not show its attention_mask")
-        mask = pad(mask, (cached, 0), value=True) if call.attention_mask is None else call.attention_mask.to(mask)
+        mask = (
+            pad(mask, (cached, 0), value=True)
+            if call.attention_mask is None
+            else call.attention_mask.to(mask)
+        )
     return pad(mask.cumsum(1), (1, 0))
 
 

@@ -97,7 +97,9 @@ def patch(
     return model
 
 
-def _decoders(root: nn.Module, layers: list[PatchedAttention]) -> Iterator[tuple[Any, list[PatchedAttention]]]:
+def _decoders(
+    root: nn.Module, layers: list[PatchedAttention]
+) -> Iterator[tuple[Any, list[PatchedAttention]]]:
     """The innermost models around the layers, which make their masks, each with its own layers."""
     from transformers import PreTrainedModel
 
@@ -120,7 +122,9 @@ def _describe_counts(model: Any) -> None:
 def _set_precision(layers: list[PatchedAttention], index_quantize: Any, kv_quantize: Any) -> None:
     """The layers are not installed yet, and their configurations check the values."""
     if index_quantize is not None and not any(each.has_indexer for each in layers):
-        raise ValueError(f"index_quantize is {index_quantize!r}, but the model has no indexer that it applies to")
+        raise ValueError(
+            f"index_quantize is {index_quantize!r}, but the model has no indexer that it applies to"
+        )
     if kv_quantize is not None and not all(isinstance(each, PatchedCSA) for each in layers):
         raise ValueError(f"kv_quantize is {kv_quantize!r}, but only DeepSeek-V4 has a recipe for its keys")
     for layer in layers:

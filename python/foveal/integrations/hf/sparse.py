@@ -34,13 +34,15 @@ class Sparse:
 class PatchedSparse(PatchedAttention):
     def __init__(self, module: Any, path: str, model: Sparse) -> None:
         super().__init__(module, path)
-        self.model, self.hides_positions = model, model.hides_positions
+        self.model, self.shares, self.hides_positions = model, model.hands_on, model.hides_positions
         self.index_quantize: str | None = None
         self.config = model.heads.sizes(module, path)
         if self.selects:
             rule = model.indexer.rule(module)
             if isinstance(model.heads, Grouped) and rule.blocks.size > _LARGEST_BLOCK:
-                raise ValueError(f"{path} selects blocks of {rule.blocks.size} keys; expected at most {_LARGEST_BLOCK}")
+                raise ValueError(
+                    f"{path} selects blocks of {rule.blocks.size} keys; expected at most {_LARGEST_BLOCK}"
+                )
             self.config.has_indexer = True
             self.config.index_n_heads, self.config.index_head_dim = rule.heads, rule.width
         self.key_layer = _key_layer(module)
@@ -56,7 +58,9 @@ class PatchedSparse(PatchedAttention):
 
     def set_index_precision(self, recipe: Any) -> None:
         if self.has_indexer:
-            check_recipe("index_quantize", recipe, "the width of the indexer's heads", self.config.index_head_dim)
+            check_recipe(
+                "index_quantize", recipe, "the width of the indexer's heads", self.config.index_head_dim
+            )
         self.index_quantize = recipe
 
     def cached_tokens(self, cache: Any, length: int) -> int:
@@ -124,9 +128,14 @@ class PatchedSparse(PatchedAttention):
                 "reentrant checkpointing of layers that share their keys, whose gradient it would lose; "
                 "pass use_reentrant=False"
             )
+        kept, (count, length) = call.keys.tokens, call.hidden.shape[:2]
+        if len(rows) != (count * (call.cached + length) if kept is None else len(kept)):
+            refuse("compiling only some of the layers that share their keys, in a batch with padding")
         return rows.to(call.hidden.device)
 
-    def _select(self, tokens: Tokens, operands: IndexerOperands, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _select(
+        self, tokens: Tokens, operands: IndexerOperands, rows: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         """A selection that is replayed makes no candidates, and needs none."""
         module, indexer, candidates = self.module, self.model.indexer, []
 
@@ -149,7 +158,7 @@ class PatchedSparse(PatchedAttention):
 
 
 def _key_layer(module: Any) -> int:
-    """The layer that makes this one's keys. Mistral's take the latest ones that rotate as their queries do."""
+    """The layer that makes this one's keys. Mistral's take the latest that rotate as their queries do."""
     if not getattr(module, "is_kv_shared_layer", False):
         return module.layer_idx
     sources = module.config.kv_source_layers

@@ -35,7 +35,7 @@ class WrappedForward:
 
 
 class ForwardWithPositions(WrappedForward):
-    """For a model that does not pass its `position_ids` on, which may be all that tells its documents apart."""
+    """For a model that does not pass its `position_ids` on, which may be all that parts its documents."""
 
     _ATTRIBUTE = "_foveal_positions"  # Others may wrap `forward` in turn.
 

@@ -11,16 +11,29 @@ import torch
 
 import csa_cases
 from foveal.cli import main
-from foveal.cli.bench import plan, runner, timing
+from foveal.cli.bench import plan, runner, table, timing
 from foveal.cli.bench.accuracy import relative_error
 from foveal.cli.bench.case import Implementation
-from foveal.cli.bench.results import CaseResult, Measurement
-from foveal.cli.bench.suites import csa, dense, growth, indexer, latent, layer, mla, model, overhead, sparse
+from foveal.cli.bench.results import CaseResult, Measurement, SuiteResult
+from foveal.cli.bench.suites import (
+    architectures,
+    csa,
+    dense,
+    growth,
+    indexer,
+    latent,
+    layer,
+    mla,
+    model,
+    overhead,
+    sparse,
+)
 from layer_cases import CONFIG
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TINY = dense.Attention("tiny", (70, 70), 4, 2, 64, 64, sized_for=DEVICE.type)
 PACKED = dense.Attention("packed", (50, 0, 1, 33, 20), 4, 2, 64, 64, packed=True, sized_for=DEVICE.type)
+LONG = dense.LongAttention("long", (300, 300), 4, 2, 64, 64, window=9, sized_for=DEVICE.type)
 SPARSE = mla.LatentAttention("sparse", 16, 90, queries=40, slots=24, width=160, value_dim=128)
 TOPK = indexer.Selection("topk", 70, 70, 4, 32, topk=20)
 LAYER = layer.Layer("sparse-layer", 50, CONFIG, steps=1, delayed=True)
@@ -42,7 +55,9 @@ CASES = [
     indexer.Loss("sparse-loss", 40, 90, 4, 32, slots=24, heads=16, width=160),
     indexer.Loss("dense-loss", 40, 50, 4, 32, slots=None, heads=16, width=160),
     indexer.Loss("long-loss", 70, 70, 4, 32, long=True, slots=None, heads=16, width=160),
-    growth.Brief("brief", growth.LongAttention("long", (300,), 2, 2, 64, 64, window=9)),
+    growth.Brief("brief", LONG),
+    dense.LongAttention("long-full", (200, 200), 4, 2, 64, 64, causal=False),
+    dense.Sustained("sustained", (70,), 2, 2, 64, 64),
     *(
         csa.CSAStep(kind, 50, replace(csa_cases.CONFIG, layer_type=kind), steps=1)
         for kind in csa.KINDS.values()
@@ -56,6 +71,7 @@ CASES = [
 def brief(monkeypatch):
     for name, value in {"IDLE_SECONDS": 0, "TIMED_CALLS": 2, "WARM_UP_CALLS": 1, "HOST_CALLS": 2}.items():
         monkeypatch.setattr(timing, name, value)
+    monkeypatch.setattr(timing, "SUSTAINED_SECONDS", 0.01)
     monkeypatch.setattr(latent, "CHUNK_QUERIES", 16)
     torch.manual_seed(0)
 
@@ -119,6 +135,12 @@ def test_one_wrong_row_is_not_timed(case, bind, name, value):
     assert measurement.reason.startswith(f"{name} is off")
 
 
+@pytest.mark.parametrize("name", ["out", "dq", "dk", "dv"])
+def test_a_wrong_end_of_a_long_sequence_is_not_timed(name):
+    implementation = tampered(lambda inputs: LONG.bind_flash("foveal", inputs), name, lambda x: x.roll(1, 2))
+    assert measure(LONG, implementation).reason.startswith(f"{name} is off")
+
+
 @pytest.mark.parametrize("row", [[0] * 20, [-1] * 20, list(range(20)), list(range(51, 71))])
 def test_a_wrong_selection_is_not_timed(row):
     def spoil_last_row(indices):
@@ -169,6 +191,49 @@ def test_the_ratio_compares_like_with_like():
     assert case.our_ratio(Measurement("peer", milliseconds={"forward": 4, "backward": 4})) == 0.5
     assert case.our_ratio(Measurement("peer", milliseconds={"forward": 4})) == 0.25
     assert case.our_ratio(Measurement("peer-det", milliseconds={"backward": 4})) == 1.5
+
+
+def test_the_summary_takes_the_fastest_complete_peer():
+    def case(name, **times):
+        passes = ("forward", "backward")
+        return CaseResult(
+            name,
+            "",
+            {},
+            [Measurement(n, milliseconds=dict(zip(passes, t, strict=False))) for n, t in times.items()],
+        )
+
+    cases = [
+        case("a", foveal=(1, 1), slow=(4, 4), fast=(1, 3), partial=(0.1,), refused=()),
+        case("b", foveal=(1, 3), peer=(1, 1)),
+        case("alone", foveal=(1, 1)),
+    ]
+    assert table.summary(SuiteResult("x", "", cases)).endswith(
+        "2 of 3 cases: geometric mean 1.00, worst 2.00 (`b`)."
+    )
+
+
+def test_every_architecture_has_a_peer_in_pytorch_even_when_quick():
+    (suite,) = plan.select(["architectures"], None, None, "cuda", quick=True)
+    assert len({case.name for case in suite.cases}) == len(architectures.CASES)
+    for case, runs in suite.cases.items():
+        assert case.heads % case.kv_heads == 0
+        assert [each.name for each in runs if each.package in ("foveal", "torch")] == [
+            "foveal",
+            "cudnn" if case.window is None else "varlen_attn",
+        ]
+
+
+def test_a_quick_run_says_so_and_makes_fewer_calls(monkeypatch, tmp_path):
+    monkeypatch.setattr(dense, "CASES", [TINY, LONG])
+    assert main(["bench", "dense", "--quick", "-o", str(tmp_path)]) == 0
+    text = (tmp_path / "run-001" / "results.md").read_text()
+    assert "; --quick" in text
+    assert "foveal-det" not in text
+    calls = []
+    with timing.method(quick=True):
+        timing.steady_ms(lambda: calls.append(0), DEVICE)
+    assert len(calls) == 1 + timing.QUICK_CALLS
 
 
 def test_the_plan_follows_the_device_and_the_patterns():

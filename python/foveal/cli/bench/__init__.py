@@ -11,6 +11,7 @@ SUMMARY = "check and time the kernels beside the peers that are installed"
 SUITES = (
     "dense",
     "shapes",
+    "architectures",
     "masks",
     "scores",
     "overhead",
@@ -44,6 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="each run gets a new folder inside it (default: %(default)s)",
     )
     parser.add_argument("--no-check", action="store_true", help="time results without checking them first")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="time fewer calls, and leave out the deterministic variants and sdpa-flash",
+    )
     parser.add_argument("--list", action="store_true", help="show what would run, and stop")
     parser.add_argument(
         "--redraw", type=Path, metavar="JSON", help="write the table and chart of an earlier run"
@@ -63,13 +69,15 @@ def run(arguments: argparse.Namespace) -> int:
     from foveal.cli.bench import plan, runner
 
     device = choose_device(arguments.device)
-    suites = plan.select(arguments.suites, arguments.cases, arguments.implementations, device.type)
+    suites = plan.select(
+        arguments.suites, arguments.cases, arguments.implementations, device.type, arguments.quick
+    )
     if arguments.list:
         print(plan.describe(suites))
         return 0
 
     folder = output.new_folder(arguments.output)
-    report = runner.new_report(device)
+    report = runner.new_report(device, arguments.quick)
     try:
         runner.run(suites, device, report, check=not arguments.no_check)
     finally:  # An interrupted run keeps what it measured.

@@ -24,6 +24,7 @@ class Implementation:
     bind: Callable[[Tensors], Passes]
     timed: Sequence[str] = PASSES
     package: str = "torch"
+    is_quick: bool = True  # whether `--quick` runs it
 
     def is_installed(self) -> bool:
         # `find_spec` raises an error for a module whose package is missing.
@@ -58,6 +59,9 @@ class Case(ABC):
     @abstractmethod
     def checker(self, inputs: Tensors) -> Checker:
         """Works out the exact results, once for all implementations."""
+
+    def compile(self, device: torch.device) -> None:  # noqa: B027
+        """May get foveal's kernels compiled early. The cases of a suite do this in parallel."""
 
     def time(self, passes: Passes, device: torch.device) -> dict[str, float]:
         """Milliseconds by pass."""

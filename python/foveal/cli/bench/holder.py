@@ -37,15 +37,10 @@ def holding(sms: int, device: torch.device, limit_seconds: float) -> Iterator[No
     The kernel ends by itself after `limit_seconds`. Until then, anything that waits for the whole device
     waits for it too, so the block must synchronise only its own stream.
     """
-    from cuda.bindings import driver
-
     torch.cuda.synchronize(device)
-    kernel, shared_bytes = _load(torch.cuda.current_device() if device.index is None else device.index)
     release, running = (torch.zeros(size, dtype=torch.int32, pin_memory=True) for size in (1, sms))
-    values = (release.data_ptr(), running.data_ptr(), int(limit_seconds * 1e9))
-    arguments = values, (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_ulonglong)
     stream = torch.cuda.Stream(device)
-    _result(driver.cuLaunchKernel(kernel, sms, 1, 1, 1, 1, 1, shared_bytes, stream.cuda_stream, arguments, 0))
+    _launch(stream, release, running, limit_seconds)
     try:
         deadline = time.monotonic() + START_SECONDS
         while not running.all():
@@ -61,6 +56,23 @@ def holding(sms: int, device: torch.device, limit_seconds: float) -> Iterator[No
     finally:
         release.fill_(1)
         stream.synchronize()
+
+
+def pause(seconds: float, device: torch.device) -> None:
+    """Keeps the current stream waiting, so that the host can queue work ahead of the GPU."""
+    release, running = torch.zeros(2, 1, dtype=torch.int32, device=device)
+    _launch(torch.cuda.current_stream(device), release, running, seconds)
+
+
+def _launch(stream: torch.cuda.Stream, release: torch.Tensor, running: torch.Tensor, seconds: float) -> None:
+    """There is a CTA for each flag of `running`."""
+    from cuda.bindings import driver
+
+    kernel, shared_bytes = _load(stream.device.index)
+    values = (release.data_ptr(), running.data_ptr(), int(seconds * 1e9))
+    arguments = values, (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_ulonglong)
+    grid, block = (len(running), 1, 1), (1, 1, 1)
+    _result(driver.cuLaunchKernel(kernel, *grid, *block, shared_bytes, stream.cuda_stream, arguments, 0))
 
 
 def compile_holder(compute_capability: int) -> bytes:

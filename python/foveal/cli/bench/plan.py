@@ -22,12 +22,17 @@ def select(
     case_patterns: Sequence[str] | None,
     implementation_patterns: Sequence[str] | None,
     device_type: str,
+    quick: bool = False,
 ) -> list[Suite]:
     suites = []
     for name in _choose(suite_names, SUITES, "suite"):
         module = import_module(f"foveal.cli.bench.suites.{name}")
         cases = {
-            case: [each for each in case.implementations(device_type) if each.is_installed()]
+            case: [
+                each
+                for each in case.implementations(device_type)
+                if each.is_installed() and (each.is_quick or not quick)
+            ]
             for case in module.CASES
             if case.device_type == device_type
         }

@@ -54,6 +54,12 @@ class CaseResult:
             return None
         return sum(ours[direction] for direction in peer.milliseconds) / sum(peer.milliseconds.values())
 
+    def ratio_to_best(self) -> float | None:
+        """The same for the fastest of the peers that have every pass that foveal has."""
+        ours = next((m.milliseconds for m in self.measurements if m.implementation == OURS), {})
+        peers = [m for m in self.measurements if m.milliseconds.keys() == ours.keys()]
+        return max(filter(None, map(self.our_ratio, peers)), default=None)
+
 
 @dataclass
 class SuiteResult:
@@ -69,6 +75,7 @@ class Report:
     date: str
     versions: dict[str, str]
     suites: list[SuiteResult] = field(default_factory=list)
+    quick: bool = False
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Report:
@@ -83,9 +90,8 @@ class Report:
 
     @property
     def setting(self) -> str:
-        return "; ".join(
-            [self.device, *(f"{name} {version}" for name, version in self.versions.items()), self.date]
-        )
+        versions = (f"{name} {version}" for name, version in self.versions.items())
+        return "; ".join([self.device, *versions, self.date, *(["--quick"] if self.quick else [])])
 
     def has_faults(self) -> bool:
         """Whether foveal itself failed or gave a wrong result."""

@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -14,14 +15,14 @@ from foveal.cli.bench.results import CaseResult, Measurement, Report, SuiteResul
 from foveal.cli.common import describe_device
 
 
-def new_report(device: torch.device) -> Report:
+def new_report(device: torch.device, quick: bool = False) -> Report:
     versions = {"foveal": foveal.__version__, "PyTorch": str(torch.__version__)}
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         versions["foveal"] += f" ({foveal.runtime.gpu_backend(10 * major + minor)} back end)"
         if cudnn := torch.backends.cudnn.version():
             versions["cuDNN"] = f"{cudnn // 10000}.{cudnn // 100 % 100}"
-    return Report(describe_device(device), datetime.date.today().isoformat(), versions)
+    return Report(describe_device(device), datetime.date.today().isoformat(), versions, quick=quick)
 
 
 def run(suites: Sequence[Suite], device: torch.device, report: Report, *, check: bool = True) -> None:
@@ -32,6 +33,9 @@ def run(suites: Sequence[Suite], device: torch.device, report: Report, *, check:
         report.suites.append(results)
         layout = table.layout((case.name for case in suite.cases), results.held_sms)
         print(f"\n{suite.title}\n\n{layout.head()}", flush=True)
+        with ThreadPoolExecutor() as threads:  # An error shows again when its case is measured.
+            for case in suite.cases:
+                threads.submit(case.compile, device)
         for case, implementations in suite.cases.items():
             result = CaseResult(case.name, case.description(), case.operations())
             results.cases.append(result)
@@ -39,7 +43,8 @@ def run(suites: Sequence[Suite], device: torch.device, report: Report, *, check:
             inputs = case.inputs(device)
             checker = case.checker(inputs) if check else None
             for implementation in implementations:
-                measurement = measure(case, implementation, inputs, checker, device)
+                with timing.method(quick=report.quick):
+                    measurement = measure(case, implementation, inputs, checker, device)
                 result.measurements.append(measurement)
                 print(
                     layout.row(table.cells(result, measurement, results.held_sms)),
@@ -49,6 +54,8 @@ def run(suites: Sequence[Suite], device: torch.device, report: Report, *, check:
                 # After a fault on the GPU nothing more can run in this process: let it end the run.
                 timing.synchronize(device)
             del inputs, checker
+        if summary := table.summary(results):
+            print(f"\n{summary}", flush=True)
 
 
 def measure(

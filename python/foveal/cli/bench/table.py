@@ -1,8 +1,9 @@
 """The results as a table."""
 
+import statistics
 from collections.abc import Iterable, Sequence
 
-from foveal.cli.bench.results import BOTH, PASSES, CaseResult, Measurement, Report
+from foveal.cli.bench.results import BOTH, PASSES, CaseResult, Measurement, Report, SuiteResult
 from foveal.cli.common import Table, count, format_bytes
 
 LEGEND = (
@@ -52,6 +53,18 @@ def cells(case: CaseResult, measurement: Measurement, held_sms: Sequence[int]) -
     ]
 
 
+def summary(suite: SuiteResult) -> str:
+    """It is empty unless several cases have a peer."""
+    ratios = {case.name: ratio for case in suite.cases if (ratio := case.ratio_to_best())}
+    if len(ratios) < 2:
+        return ""
+    worst = max(ratios, key=ratios.__getitem__)
+    return (
+        f"Ratio to the fastest peer, over {len(ratios)} of {len(suite.cases)} cases: geometric mean "
+        f"{statistics.geometric_mean(ratios.values()):.2f}, worst {ratios[worst]:.2f} (`{worst}`)."
+    )
+
+
 def markdown(report: Report) -> str:
     lines = ["# foveal bench", "", report.setting, "", LEGEND]
     for suite in report.suites:
@@ -60,7 +73,7 @@ def markdown(report: Report) -> str:
         lines += [
             table.row(cells(case, m, suite.held_sms)) for case in suite.cases for m in case.measurements
         ]
-        lines.append("")
+        lines += ["", text, ""] if (text := summary(suite)) else [""]
         for case in suite.cases:
             lines.append(f"- `{case.name}`: {case.description}")
             lines += [

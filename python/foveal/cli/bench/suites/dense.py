@@ -6,16 +6,20 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from typing import cast
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+import foveal
+from foveal.cli.bench import timing
 from foveal.cli.bench.accuracy import relative_error
 from foveal.cli.bench.case import Case, Checker, Implementation, Passes, Tensors, autograd_passes, normal
 
 TITLE = "Dense attention"
 LEAVES = ("q", "k", "v")
+CHECKED_TOKENS = 128  # of a sequence whose scores would not fit in float64
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Attention(Case):
         options = {
             "causal": self.causal,
             "fp16": self.fp16,
-            f"window {self.window}": self.window is not None,
+            f"window of {(self.window or 0) + 1:,}": self.window is not None,
             "softcap": self.softcap,
             "sink": self.sink is not None,
             "ALiBi": self.alibi,
@@ -86,22 +90,38 @@ class Attention(Case):
             deterministic = partial(self.bind_flash, package, deterministic=True)
             return [
                 Implementation(name, partial(self.bind_flash, package), package=package),
-                Implementation(f"{name}-det", deterministic, timed=["backward"], package=package),
+                Implementation(f"{name}-det", deterministic, ["backward"], package, is_quick=False),
             ]
 
         ours = flash("foveal", "foveal")
-        if self.window is not None or self.softcap or self.sink is not None or self.alibi:  # SDPA has none.
-            return ours
+        has_plain_scores = not (self.softcap or self.sink is not None or self.alibi)
+        suits_sdpa = has_plain_scores and self.window is None and not self.packed
         if device_type == "cpu":
-            return ours if self.packed else [*ours, Implementation("sdpa", self.bind_sdpa)]
+            return [*ours, Implementation("sdpa", self.bind_sdpa)] if suits_sdpa else ours
         cudnn = Implementation("cudnn", partial(self.bind_sdpa, backend=SDPBackend.CUDNN_ATTENTION))
-        pytorch = [Implementation("varlen_attn", self.bind_varlen_attn) if self.packed else cudnn]
-        if not self.packed and self.head_dim == self.value_dim:
-            bind = partial(self.bind_sdpa, backend=SDPBackend.FLASH_ATTENTION)
-            pytorch.append(Implementation("sdpa-flash", bind))
         if self.head_dim > 256:  # The flash kernels refuse such heads.
             return [*ours, cudnn, Implementation("sdpa-efficient", self.bind_efficient)]
-        return [*ours, *pytorch, *flash("fa3", "flash_attn_interface"), flash("fa2", "flash_attn")[0]]
+        sdpa_flash = partial(self.bind_sdpa, backend=SDPBackend.FLASH_ATTENTION)
+        is_square = self.head_dim == self.value_dim
+        peers = [
+            (suits_sdpa, [cudnn]),
+            (suits_sdpa and is_square, [Implementation("sdpa-flash", sdpa_flash, is_quick=False)]),
+            (
+                has_plain_scores and is_square and not suits_sdpa,
+                [Implementation("varlen_attn", self.bind_varlen_attn)],
+            ),
+            (not self.alibi, [Implementation("fa4", self.bind_fa4, package="flash_attn.cute")]),
+            (not self.alibi and self.sink is None, flash("fa3", "flash_attn_interface")),
+            (self.sink is None, flash("fa2", "flash_attn")[:1]),
+        ]
+        return [*ours, *(each for can_run, some in peers if can_run for each in some)]
+
+    def compile(self, device: torch.device) -> None:
+        # Autograd would run every backward in one thread.
+        widths = self.head_dim, self.head_dim, self.value_dim
+        q, k, v = (normal(device, 1, 8, 1, width) for width in widths)
+        out, lse = foveal.flash_attn_func(q, k, v, return_lse=True)
+        foveal.flash_attn_backward(dout=out, q=q, k=k, v=v, out=out, lse=lse)
 
     def bind_flash(self, package: str, inputs: Tensors, deterministic: bool = False) -> Passes:
         """foveal and FlashAttention 2 and 3 are called alike."""
@@ -118,6 +138,19 @@ class Attention(Case):
         if self.alibi:
             options["alibi_slopes"] = self._slopes(inputs["q"].device)
         return autograd_passes(lambda q, k, v: function(q, k, v, *batch, **options), inputs, LEAVES)
+
+    def bind_fa4(self, inputs: Tensors) -> Passes:
+        library = import_module("flash_attn.cute")
+        function = library.flash_attn_varlen_func if self.packed else library.flash_attn_func
+        options: dict[str, object] = {"causal": self.causal, "softcap": self.softcap}
+        if self.packed:
+            names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
+            options.update(zip(names, self._packing(inputs), strict=True))
+        if self.window is not None:
+            options["window_size"] = self.window, 0
+        if self.sink is not None:
+            options["learnable_sink"] = inputs["q"].new_full((self.heads,), self.sink)
+        return autograd_passes(lambda q, k, v: function(q, k, v, **options)[0], inputs, LEAVES)
 
     def bind_sdpa(self, inputs: Tensors, backend: SDPBackend | None = None) -> Passes:
         def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -143,11 +176,13 @@ class Attention(Case):
     def bind_varlen_attn(self, inputs: Tensors) -> Passes:
         from torch.nn.attention.varlen import varlen_attn
 
+        def attend(*qkv: torch.Tensor) -> torch.Tensor:
+            q, k, v = (x.flatten(0, -3) for x in qkv)
+            return cast("torch.Tensor", varlen_attn(q, k, v, *batch, window_size=window)).view_as(qkv[0])
+
         batch = self._packing(inputs)
-        window = (-1, 0 if self.causal else -1)
-        return autograd_passes(
-            lambda q, k, v: varlen_attn(q, k, v, *batch, window_size=window), inputs, LEAVES
-        )
+        window = (-1 if self.window is None else self.window, 0 if self.causal else -1)
+        return autograd_passes(attend, inputs, LEAVES)
 
     def _packing(self, inputs: Tensors) -> tuple[torch.Tensor, torch.Tensor, int, int]:
         return inputs["cu_seqlens"], inputs["cu_seqlens"], max(self.lengths), max(self.lengths)
@@ -179,11 +214,9 @@ class Attention(Case):
         exact = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
         def errors(results: Tensors) -> dict[str, float]:
-            if results["out"].shape != inputs["dout"].shape:  # SDPA's order
-                results = {name: result.transpose(1, 2) for name, result in results.items()}
             return {
                 name: relative_error(torch.cat([sample(result.detach(), *at) for at in samples]), exact[name])
-                for name, result in results.items()
+                for name, result in _tokens_first(results, inputs).items()
             }
 
         return errors
@@ -210,6 +243,47 @@ class Attention(Case):
         return {name: result.detach() for call in passes.values() for name, result in call().items()}
 
 
+@dataclass(frozen=True)
+class LongAttention(Attention):
+    def checker(self, inputs: Tensors) -> Checker:
+        """Checks the last queries of the last sequence and key head.
+
+        Under a causal mask no earlier query adds to their keys' gradients, so those are checked too.
+        """
+
+        def sample(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach()[-1].unflatten(1, (self.kv_heads, -1))[:, -1]
+
+        last = slice(-CHECKED_TOKENS, None)
+        rows = {"q": last, "k": slice(None), "v": slice(None), "dout": last}
+        exact = self._exact({name: sample(inputs[name])[rows[name]].double() for name in rows})
+
+        def errors(results: Tensors) -> dict[str, float]:
+            return {
+                name: relative_error(sample(result)[last], exact[name][last])
+                for name, result in _tokens_first(results, inputs).items()
+                if self.causal or name in ("out", "dq")
+            }
+
+        return errors
+
+
+@dataclass(frozen=True)
+class Sustained(Attention):
+    def description(self) -> str:
+        return f"{super().description()}, under unbroken load"
+
+    def time(self, passes: Passes, device: torch.device) -> dict[str, float]:
+        return timing.sustained_ms(passes, device)
+
+
+def _tokens_first(results: Tensors, inputs: Tensors) -> Tensors:
+    """SDPA's results have the heads before the tokens."""
+    if results["out"].shape == inputs["dout"].shape:
+        return results
+    return {name: result.transpose(1, 2) for name, result in results.items()}
+
+
 PACKED_LENGTHS = (8192, 0, 4096, 3000, 2048, 1500, 1024, 777, 512, 300, 128, 57, 1, 0, 6000, 5133)
 SHORT_LENGTHS = tuple(64 + 97 * i % 385 for i in range(128))
 
@@ -224,5 +298,13 @@ CASES = [
     Attention("d512c", (8192,), 16, 2, 512, 512),
     Attention("packed", PACKED_LENGTHS, 32, 8, 128, 128, packed=True),
     Attention("short", SHORT_LENGTHS, 32, 8, 128, 128, packed=True),
+    Attention("w1024", (8192,) * 4, 32, 8, 128, 128, window=1023),
+    LongAttention("w4096", (32768,), 32, 8, 128, 128, window=4095),
+    LongAttention("w4096-256", (16384,) * 2, 16, 8, 256, 256, window=4095),
+    Attention("oss-w128", (8192,) * 4, 64, 8, 64, 64, window=127, sink=0.5),
+    Attention("s512", (512,) * 64, 16, 16, 128, 128),
+    Attention("vit80", (4096,) * 8, 16, 16, 80, 80, causal=False),
+    Attention("vit64", (197,) * 256, 12, 12, 64, 64, causal=False),
+    Sustained("sustained", (8192,) * 4, 16, 16, 128, 128),
     Attention("cpu", (2048,), 8, 8, 64, 64, sized_for="cpu"),
 ]

@@ -5,16 +5,14 @@ from dataclasses import dataclass, field
 import torch
 
 from foveal.cli.bench import timing
-from foveal.cli.bench.accuracy import relative_error
 from foveal.cli.bench.case import Case, Checker, Implementation, Passes, Tensors
-from foveal.cli.bench.suites.dense import SHORT_LENGTHS, Attention
+from foveal.cli.bench.suites.dense import SHORT_LENGTHS, Attention, LongAttention
 from foveal.cli.bench.suites.indexer import Loss, Selection
 from foveal.cli.bench.suites.layer import SPARSE, Layer
 from foveal.cli.bench.suites.mla import LatentAttention
 
 TITLE = "Ten times the length"
 STEPS = 3
-CHECKED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -43,18 +41,6 @@ class Brief(Case):
 
     def time(self, passes: Passes, device: torch.device) -> dict[str, float]:
         return timing.step_ms(passes, STEPS, device)
-
-
-@dataclass(frozen=True)
-class LongAttention(Attention):
-    def checker(self, inputs: Tensors) -> Checker:
-        """Checks the last tokens of one head. No earlier query adds to their keys' gradients."""
-        last = slice(-CHECKED_TOKENS, None)
-        head = {name: inputs[name][0, :, :1].double() for name in ("q", "k", "v", "dout")}
-        exact = self._exact(head | {name: head[name][last] for name in ("q", "dout")})
-        return lambda results: {
-            name: relative_error(result[0, last, :1], exact[name][last]) for name, result in results.items()
-        }
 
 
 def _cases(times: int) -> list[Case]:

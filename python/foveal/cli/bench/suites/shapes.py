@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from foveal.cli.bench.suites.dense import Attention
+from foveal.cli.bench.suites.dense import Attention, LongAttention
 
 TITLE = "Dense attention on other shapes"
 
@@ -26,6 +26,6 @@ CASES = [
     _usual("softcap", softcap=30.0),
     _usual("alibi", alibi=True),
     _usual("window-1024", window=1024),
-    _usual("window-gqa", lengths=(16384,), heads=32, kv_heads=4, window=4096),
+    LongAttention("window-gqa", (16384,), 32, 4, 128, 128, window=4096),
     _usual("window-128", heads=64, kv_heads=8, head_dim=64, value_dim=64, window=128, sink=0.5),
 ]

@@ -1,14 +1,20 @@
 # Puts the GPU kernels into the library: all as sources for NVRTC, and kernels/builtin/ compiled too.
 # The build needs cuda.h and NVRTC, from NVIDIA's wheels or from a toolkit, and links against neither.
-foveal_find_python_package(nvidia.cu13 cuda_wheels)
+# CUDA 12's wheels come first, because a driver for 12 cannot load what NVRTC 13 compiles.
+set(cuda_wheels "")
+foreach(package cuda_nvrtc cuda_runtime cu13)
+  foveal_find_python_package(nvidia.${package} folders)
+  list(APPEND cuda_wheels ${folders})
+endforeach()
 set(cuda_search HINTS ${cuda_wheels} ENV CUDA_HOME PATHS /usr/local/cuda)
 find_path(FOVEAL_CUDA_INCLUDE_DIR cuda.h ${cuda_search} PATH_SUFFIXES include)
 find_path(FOVEAL_NVRTC_INCLUDE_DIR nvrtc.h ${cuda_search} PATH_SUFFIXES include)
-find_library(FOVEAL_NVRTC_LIBRARY libnvrtc.so.13 ${cuda_search} PATH_SUFFIXES lib lib64)
+find_library(FOVEAL_NVRTC_LIBRARY NAMES libnvrtc.so.13 libnvrtc.so.12 NAMES_PER_DIR
+  ${cuda_search} PATH_SUFFIXES lib lib64)
 if(NOT FOVEAL_CUDA_INCLUDE_DIR OR NOT FOVEAL_NVRTC_INCLUDE_DIR OR NOT FOVEAL_NVRTC_LIBRARY)
-  message(FATAL_ERROR "foveal needs cuda.h and NVRTC 13. Either run\n"
-    "  ${Python_EXECUTABLE} -m pip install 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-nvrtc==13.0.*'\n"
-    "or set CUDA_HOME to a CUDA 13 toolkit.")
+  message(FATAL_ERROR "foveal needs cuda.h and NVRTC 12.8 or later. Either run\n"
+    "  ${Python_EXECUTABLE} -m pip install 'nvidia-cuda-runtime-cu12==12.8.*' 'nvidia-cuda-nvrtc-cu12==12.8.*'\n"
+    "or set CUDA_HOME to a CUDA toolkit.")
 endif()
 cmake_path(GET FOVEAL_NVRTC_LIBRARY PARENT_PATH nvrtc_directory)
 include_directories(SYSTEM ${FOVEAL_CUDA_INCLUDE_DIR} ${FOVEAL_NVRTC_INCLUDE_DIR})

@@ -28,6 +28,8 @@ int main(int argc, char** argv) try {
   output.exceptions(std::ios::failbit | std::ios::badbit);
   output.open(argv[2]);
   output << "#include \"runtime/memory_back_ends.hpp\"\n\n"
+         << "const char* foveal::runtime::builtin_compiler_version() { return \""
+         << foveal::runtime::compiler_version() << "\"; }\n\n"
          << "const char* foveal::runtime::builtin_image(int compute_capability) {\n";
   // Machine code runs on every GPU of its major version, and the driver compiles the PTX for any from Ampere
   // on.

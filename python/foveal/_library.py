@@ -31,6 +31,15 @@ class CompileError(RuntimeError):
     """A GPU kernel did not compile. The message holds the compiler's log."""
 
 
+def _cuda_folders(torch_cuda: str | None) -> list[Path]:
+    """Where NVIDIA's wheels keep NVRTC and cuBLASLt. Those of PyTorch's own CUDA suit the driver."""
+    layouts = {"13": ["cu13"], "12": ["cuda_nvrtc", "cublas"]}
+    packages = layouts.get((torch_cuda or "").partition(".")[0], layouts["13"] + layouts["12"])
+    nvidia = importlib.util.find_spec("nvidia")
+    roots = (nvidia and nvidia.submodule_search_locations) or ()
+    return [Path(root, package, "lib") for package in packages for root in roots]
+
+
 def _load() -> tvm_ffi.Module:
     path = Path(__file__).parent / "lib" / "libfoveal_ffi.so"
     if not path.exists():
@@ -39,10 +48,8 @@ def _load() -> tvm_ffi.Module:
     tvm_ffi.register_error("foveal.OutOfMemoryError", torch.OutOfMemoryError)
     module = tvm_ffi.load_module(path)
 
-    # NVRTC comes in the wheels that PyTorch depends on.
-    nvidia = importlib.util.find_spec("nvidia")
-    for folder in (nvidia and nvidia.submodule_search_locations) or ():
-        module.add_library_directory(str(Path(folder, "cu13", "lib")))
+    for folder in _cuda_folders(torch.version.cuda):
+        module.add_library_directory(str(folder))
     return module
 
 

@@ -4,6 +4,7 @@
 #include <nvrtc.h>
 
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "foveal/error.hpp"
@@ -15,7 +16,7 @@ namespace {
 
 struct Nvrtc {
   Library library =
-      Library::of_toolkit("libnvrtc.so.13", "GPU kernels are compiled by NVRTC 13", "nvidia-cuda-nvrtc");
+      Library::of_toolkit("libnvrtc.so", "GPU kernels are compiled by NVRTC", "nvidia-cuda-nvrtc");
   FOVEAL_IMPORT(nvrtcAddNameExpression);
   FOVEAL_IMPORT(nvrtcCompileProgram);
   FOVEAL_IMPORT(nvrtcCreateProgram);
@@ -32,14 +33,21 @@ struct Nvrtc {
   FOVEAL_IMPORT(nvrtcGetSupportedArchs);
   FOVEAL_IMPORT(nvrtcVersion);
 
-  // NVRTC opens its companion by a bare name, which the loader would not look for beside NVRTC.
+  bool has_own_cache = false;
+
   Nvrtc() {
     int major = 0;
     int minor = 0;
     nvrtcVersion(&major, &minor);
-    const std::string companion =
-        "libnvrtc-builtins.so." + std::to_string(major) + "." + std::to_string(minor);
-    dlopen(library.path().replace_filename(companion).c_str(), RTLD_LAZY | RTLD_LOCAL);
+    const std::string release = std::to_string(major) + "." + std::to_string(minor);
+    if (std::pair(major, minor) < std::pair(12, 8)) {
+      throw RuntimeError("foveal needs NVRTC 12.8 or later, but " + library.path().string() + " is " +
+                         release + ". Install a PyTorch that was built for CUDA 12.8 or later");
+    }
+    has_own_cache = std::pair(major, minor) >= std::pair(12, 9);
+    // NVRTC opens its companion by a bare name, which the loader would not look for beside NVRTC.
+    dlopen(library.path().replace_filename("libnvrtc-builtins.so." + release).c_str(),
+           RTLD_LAZY | RTLD_LOCAL);
   }
 };
 
@@ -103,8 +111,7 @@ void check_known(const std::string& arch) {
 
 // nvrtcVersion() stops at the minor version, but a comment in any PTX ends in ", V13.0.88".
 std::string query_version() {
-  const std::string ptx =
-      compile({{"empty.cuh", ""}, "compute_80", {"--no-cache"}, {{"empty.cuh", ""}}}).image;
+  const std::string ptx = compile({{"empty.cuh", ""}, "compute_80", {"--no-cache"}, {{"empty.cuh", ""}}}).image;
   const std::size_t marker = ptx.find(", V");
   if (marker == std::string::npos) throw RuntimeError("NVRTC's output does not name its version:\n" + ptx);
   const std::size_t begin = marker + 3;
@@ -122,7 +129,9 @@ Binary compile(const Program& program) {
 
   const std::string arch_option = "--gpu-architecture=" + program.arch;
   std::vector<const char*> options{arch_option.c_str()};
-  for (const std::string& option : program.options) options.push_back(option.c_str());
+  for (const std::string& option : program.options) {
+    if (option != "--no-cache" || api.has_own_cache) options.push_back(option.c_str());
+  }
   const nvrtcResult result =
       api.nvrtcCompileProgram(handle, static_cast<int>(options.size()), options.data());
 

@@ -74,7 +74,7 @@ Status cublasLtMatmul(Handle* handle, Operation* operation, const void* alpha, c
 
 struct Functions {
   Library library =
-      Library::of_toolkit("libcublasLt.so.13", "Matrix products on a GPU need cuBLAS 13", "nvidia-cublas");
+      Library::of_toolkit("libcublasLt.so", "Matrix products on a GPU need cuBLAS", "nvidia-cublas");
   FOVEAL_IMPORT_CUBLAS(cublasLtCreate);
   FOVEAL_IMPORT_CUBLAS(cublasLtGetStatusString);
   FOVEAL_IMPORT_CUBLAS(cublasLtMatrixLayoutCreate);

@@ -64,12 +64,6 @@ class RelaxedCaptureScope {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-int driver_version() {
-  int version = 0;
-  check(driver().cuDriverGetVersion(&version), "read the driver's version");
-  return version;
-}
-
 std::string dotted(int major, int minor) { return std::to_string(major) + "." + std::to_string(minor); }
 std::string cuda_release(int driver_version) {
   return dotted(driver_version / 1000, driver_version % 1000 / 10);
@@ -105,7 +99,7 @@ void check(CUresult result, std::string_view action, std::string_view subject) {
   message.append(": ").append(reason != nullptr ? reason : "CUDA error");
   if (result ==
       CUDA_ERROR_UNSUPPORTED_PTX_VERSION) {  // Only the built-in kernels come as PTX, for later GPUs.
-    message += " Update the driver, or build foveal with NVRTC 13.0, whose PTX every supported driver reads";
+    message += " Update the driver, or build foveal with NVRTC 12.8, whose PTX every supported driver reads";
   }
   throw RuntimeError(message + " (" + (name != nullptr ? name : std::to_string(result)) + ")");
 }
@@ -133,14 +127,27 @@ const DeviceProperties& device_properties(Device device) {
   return properties.get(std::pair(device.type, device.index), [&] { return query_properties(device); });
 }
 
+int driver_version() {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "read the driver's version");
+  return version;
+}
+
+void check_loadable(const std::string& nvrtc_version, int driver_version, std::string_view remedy) {
+  if (std::stoi(nvrtc_version) <= driver_version / 1000) return;
+  throw RuntimeError("the driver is for CUDA " + cuda_release(driver_version) +
+                     ", and cannot load kernels that NVRTC " + nvrtc_version +
+                     " has compiled. Update the driver, or " + std::string(remedy));
+}
+
 void check_support(const DeviceProperties& gpu, int driver_version) {
   if (gpu.compute_capability < 80) {
     throw RuntimeError("foveal needs a GPU of compute capability 8.0 (Ampere) or later, but the " + gpu.name +
                        " has " + dotted(gpu.compute_capability / 10, gpu.compute_capability % 10));
   }
-  if (driver_version < 13000) {
+  if (driver_version < 12080) {
     throw RuntimeError(
-        "foveal needs a driver for CUDA 13.0 (release 580 or later), but this one is for CUDA " +
+        "foveal needs a driver for CUDA 12.8 (release 570 or later), but this one is for CUDA " +
         cuda_release(driver_version));
   }
 }

@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <string>
 #include <string_view>
 
 #include "runtime/kernel.hpp"
@@ -57,6 +58,13 @@ class DeviceScope {
  private:
   bool pushed_ = false;
 };
+
+/// Throws RuntimeError, ending in `remedy`, unless the driver can load what this NVRTC, such as "13.0.88",
+/// has compiled. The driver's version is in the form 12080.
+void check_loadable(const std::string& nvrtc_version, int driver_version, std::string_view remedy);
+
+/// The newest CUDA that the driver supports, such as 12080 for 12.8.
+int driver_version();
 
 /// Loads a kernel from a cubin or from PTX, for the life of the process, and allows it all the shared memory
 /// that the device has. The kernel runs in any of the device's contexts. This may be called while a stream is

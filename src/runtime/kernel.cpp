@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "runtime/compiler.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/dry_run.hpp"
 #include "runtime/kernel_cache.hpp"
@@ -14,6 +15,7 @@ namespace {
 
 CUkernel load(Device device, const KernelSpec& kernel) {
   const std::string arch = arch_name(supported_device(device).compute_capability);
+  check_loadable(compiler_version(), driver_version(), "install a PyTorch that was built for its CUDA");
   const CacheResult result = find_or_compile(make_program(kernel, arch), kernel_cache_directory());
   if (result.storage_error) warn_of_unusable_cache(*result.storage_error);
   return load_function(device, result.binary.image.data(), result.binary.symbol.c_str());

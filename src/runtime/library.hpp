@@ -16,8 +16,9 @@ class Library {
   Library(const std::string& name, const std::string& advice,
           const std::vector<std::filesystem::path>& fallback_directories = {});
 
-  /// A library of the CUDA toolkit. If it is missing, the error states the `need` and names the `wheel`.
-  static Library of_toolkit(const std::string& name, const std::string& need, const std::string& wheel);
+  /// A library of the CUDA toolkit, such as "libnvrtc.so", from the first place that has it for CUDA 13
+  /// or 12. If it is missing, the error states the `need` and names the `wheel`.
+  static Library of_toolkit(const std::string& stem, const std::string& need, const std::string& wheel);
 
   /// Throws RuntimeError if the library lacks the function.
   template <class Function>
@@ -28,6 +29,8 @@ class Library {
   std::filesystem::path path() const;
 
  private:
+  explicit Library(void* handle) : handle_(handle) {}
+
   void* symbol(const char* name) const;
 
   void* handle_ = nullptr;

@@ -22,4 +22,7 @@ void launch_builtin(const Context& context, Device device, const char* symbol, s
 /// that they need no JIT compiler, and PTX for any other.
 const char* builtin_image(int compute_capability);
 
+/// The NVRTC that compiled them, such as "12.8.93".
+const char* builtin_compiler_version();
+
 }  // namespace foveal::runtime

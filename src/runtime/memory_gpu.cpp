@@ -30,7 +30,9 @@ void launch_builtin(const Context& context, Device device, const char* symbol, s
   if (DryRun::active() != nullptr) return;
   static Memo<std::pair<int, std::string_view>, CUkernel> functions;
   CUkernel function = functions.get(std::pair(device.index, std::string_view(symbol)), [&] {
-    return load_function(device, builtin_image(supported_device(device).compute_capability), symbol);
+    const int capability = supported_device(device).compute_capability;
+    check_loadable(builtin_compiler_version(), driver_version(), "build foveal with NVRTC 12.8, as pip does");
+    return load_function(device, builtin_image(capability), symbol);
   });
   launch_function(context, device, function, symbol,
                   {.blocks = std::min(blocks, kMaxBlocks), .threads = builtin::kMemoryThreads}, params);

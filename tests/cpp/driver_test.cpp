@@ -33,11 +33,17 @@ TEST(Support, NamesAnOldGpuOrDriver) {
   const auto refuses = [](const char* reason) {
     return testing::ThrowsMessage<RuntimeError>(testing::HasSubstr(reason));
   };
-  EXPECT_NO_THROW(check_support({.name = "A100", .compute_capability = 80}, 13000));
+  EXPECT_NO_THROW(check_support({.name = "A100", .compute_capability = 80}, 12080));
   EXPECT_THAT([] { check_support({.name = "Tesla T4", .compute_capability = 75}, 13000); },
               refuses("8.0 (Ampere) or later, but the Tesla T4 has 7.5"));
-  EXPECT_THAT([] { check_support({.name = "A100", .compute_capability = 80}, 12080); },
-              refuses("CUDA 13.0 (release 580 or later), but this one is for CUDA 12.8"));
+  EXPECT_THAT([] { check_support({.name = "A100", .compute_capability = 80}, 12060); },
+              refuses("CUDA 12.8 (release 570 or later), but this one is for CUDA 12.6"));
+  EXPECT_NO_THROW(check_loadable("12.9.86", 12080, ""));
+  EXPECT_NO_THROW(check_loadable("12.8.93", 13000, ""));
+  EXPECT_THAT(
+      [] { check_loadable("13.0.88", 12080, "go back"); },
+      refuses(
+          "CUDA 12.8, and cannot load kernels that NVRTC 13.0.88 has compiled. Update the driver, or go"));
 }
 
 class HopperTest : public testing::Test {

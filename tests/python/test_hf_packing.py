@@ -237,12 +237,52 @@ def test_offsets_are_refused_in_cross_attention(source):
         model(text(source, "cpu"), decoder_input_ids=text(8, "cpu"), **offsets(0, 3, 8))
 
 
-def test_offsets_that_a_prompt_has_shifted_are_warned_of():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_offsets_that_a_prompt_has_shifted_are_refused(compiler, compiled):
     peft = pytest.importorskip("peft")
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model = peft.get_peft_model(make_models("llama", "cpu")[0], config)
-    with pytest.warns(UserWarning, match="ends before the batch's last token"):
+    if compiled:
+        model.base_model.compile(backend="eager", fullgraph=True)
+    with pytest.raises((ValueError, RuntimeError), match="as by prompt tuning"):
         model(text(9, "cpu"), **offsets(0, 4, 9))
+
+
+def test_tokens_after_the_last_offset_are_a_document_if_none_can_have_been_inserted():
+    model, tokens = make_models("llama", "cpu")[0], text(9, "cpu")
+    expected = model(tokens, **offsets(0, 4, 7, 9)).logits
+    torch.testing.assert_close(model(tokens, **offsets(0, 4, 7)).logits, expected)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("name", ["llama", "v3"])
+def test_positions_also_divide_a_row_where_the_offsets_do_not(device, name, use_cache):
+    tokens, positions = text(9, device), torch.tensor([[0, 1, 2, 0, 1, 0, 1, 2, 3]], device=device)
+
+    def together(model):
+        return model(tokens, None, positions, use_cache=use_cache, **offsets(0, 3, 9, device=device)).logits
+
+    def apart(model):
+        return torch.cat([model(each).logits for each in tokens.split([3, 2, 4], 1)], 1)
+
+    models = thrice(make_model(name, device)) if name == "v3" else make_models(name, device)
+    compare(models, device, together, apart)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_document_that_begins_where_the_cache_ends_is_refused(is_static):
+    model, tokens, positions = make_models("llama", "cpu")[0], text(4, "cpu"), torch.arange(4)[None]
+
+    def second_call(first_is_real):
+        cache = transformers.StaticCache(model.config, 12) if is_static else None
+        real = torch.tensor([[first_is_real] * 4 + [1] * 4])
+        cache = model(tokens, real[:, :4], positions, cache, use_cache=True).past_key_values
+        return model(tokens, real, positions, cache).logits
+
+    with torch.no_grad():
+        torch.testing.assert_close(second_call(first_is_real=0), model(tokens).logits)
+        with pytest.raises(ValueError, match="as after a cache"):
+            second_call(first_is_real=1)
 
 
 def test_offsets_in_a_list_are_refused():

@@ -25,6 +25,7 @@ class ModelCall:
         self.model, self.outer = model, outer
         tokens = arguments.get("input_ids")
         self.tokens = arguments.get("inputs_embeds") if tokens is None else tokens
+        self.shape_of_ids = tuple(tokens.shape) if isinstance(tokens, Tensor) else None
         self.attention_mask = arguments.get("attention_mask")
         self.position_ids = arguments.get("position_ids")
         self.offsets = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")

@@ -52,9 +52,13 @@ def find_documents(
             _check_whole_rows(offsets, mask)
     if has_offsets and not continues:
         begins = _from_offsets(mask, device, cu_seq_lens_q, cu_seq_lens_k)
+        if positions is not None and len(positions) == 1 and mask.causal:
+            begins = begins | document_starts(positions)
     elif positions is not None and mask.causal:
         # The mask misses these documents if a cache exists, or if the model does not show it the positions.
         begins = document_starts(positions, real, continues)
+        if continues and len(positions) == 1:
+            begins = begins | _restarts_after_cache(mask, positions[0])
     elif positions is not None and mask.queries == mask.keys:
         several_axes = len(positions) > 1  # Those of a vision tower restart within one sequence.
         if not several_axes and mask.documents is None and mask.window is not None:
@@ -131,18 +135,39 @@ def _from_offsets(
     offsets, count = offsets.to(device, torch.int64), mask.batch * mask.queries
     invalid = torch.cat([(offsets < 0) | (offsets > count), offsets[1:] < offsets[:-1]])
     refuse_if(invalid, "cu_seq_lens_q that falls, or leaves the batch's tokens")
-    # With position_ids, which such adapters drop, the tokens after the last offset are a collator's padding.
-    lacks_positions = mask.call is not None and mask.call.position_ids is None
-    if lacks_positions and not torch.compiler.is_compiling() and (offsets[-1:] < count).any():
-        warn(
-            "cu_seq_lens_q ends before the batch's last token, so foveal takes the rest for one more "
-            "document. If tokens were inserted after it was computed, as by prompt tuning, it divides the "
-            "batch in the wrong places"
+    if _may_have_grown(mask):  # Otherwise the tokens after the last offset are a collator's padding.
+        refuse_if(
+            offsets[-1:] < count,
+            "cu_seq_lens_q that ends before the last token of a batch with neither its input_ids nor "
+            "position_ids, because tokens may have been inserted, as by prompt tuning. Give each document a "
+            "row of its own, or if the rest is padding, add an offset for its end",
         )
     marks = torch.zeros(count + 1, dtype=torch.bool, device=device).index_fill(
         0, offsets.clamp(0, count), True
     )
     return marks[:-1].view(mask.batch, mask.queries) & (torch.arange(mask.queries, device=device) > 0)
+
+
+def _may_have_grown(mask: ModelMask) -> bool:
+    """Adapters that insert tokens call the model with embeddings, and drop the positions."""
+    call = mask.call
+    if call is None or call.position_ids is not None:
+        return False
+    while call.outer is not None:
+        call = call.outer
+    return call.shape_of_ids != (mask.batch, mask.queries)
+
+
+def _restarts_after_cache(mask: ModelMask, positions: Tensor) -> Tensor:
+    """Marks (bool [B, S]) each new token that has position 0, although a real one precedes it."""
+    device = positions.device
+    real = (
+        torch.ones(1, mask.keys, dtype=torch.bool, device=device)
+        if mask.real is None
+        else mask.real.to(device)
+    )
+    is_first = real_queries(mask, real & (real.cumsum(1) == 1))
+    return real_queries(mask, real) & ~is_first & (positions == 0)
 
 
 def _check_whole_rows(offsets: Tensor | None, mask: ModelMask) -> None:

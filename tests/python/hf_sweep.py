@@ -2,7 +2,8 @@
 
     python tests/python/hf_sweep.py [--table FILE] [--results FILE] [TYPE]...
 
-It fails if a model is wrong, or stops without saying why. With --results it keeps each result in that file,
+It fails if a model is wrong, stops without saying why, or is refused although it runs `sdpa` through the
+attention interface. With --results it keeps each result in that file,
 and runs only the named types, or else those that the file lacks.
 """
 
@@ -22,18 +23,21 @@ import torch
 import transformers
 
 import foveal
+from foveal.integrations.hf.internals import ModelSource
 from hf_tiny import candidate_inputs, model_types, tiny_model
 
 TOLERANCE, CPU_SECONDS = 2e-3, 10
 MATCHES, PARTLY, OWN, REFUSED = "matches", "partly", "own attention", "refused"
 POOLED = ("pooler_output", "encoder_last_hidden_state")
-UNMARKED = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt")  # Their outputs do not show which are padding.
-AS_SDPA = "as sdpa"
+# Their outputs do not show which are padding.
+UNMARKED = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt", "decision_transformer", "musicgen_melody")
+AS_SDPA, UNCONCERNED = "as sdpa", "no interface"
 UNUSED, UNTESTED, WRONG, FAILS = "no attention", "untested", "WRONG", "FAILS"
 
 
 def _results(outputs, real):
     """Each float tensor of a model's outputs, without the padding."""
+    outputs = getattr(outputs, "language_model_outputs", outputs)
     items = (
         outputs.items()
         if isinstance(outputs, dict)
@@ -44,7 +48,8 @@ def _results(outputs, real):
     for name, value in items:
         if isinstance(value, (list, tuple)) and value:
             value = value[-1]
-        if isinstance(value, torch.Tensor) and value.is_floating_point():
+        is_probabilities = str(name).endswith("attentions")  # Only eager attention returns them.
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and not is_probabilities:
             if real is not None and value.shape[:2] == real.shape:
                 value = value[real.bool()]
             elif real is not None and name in POOLED and len(value) == len(real):
@@ -56,7 +61,10 @@ def step(model, inputs):
     """The outputs, and the gradients of a fixed weighting of them."""
     torch.manual_seed(0)
     model.zero_grad()
-    results = dict(_results(model(**inputs), inputs.get("attention_mask")))
+    real = inputs.get("attention_mask")
+    if "past_values_padding" in inputs:
+        real = 1 - inputs["past_values_padding"][:, :: model.config.patch_length]
+    results = dict(_results(model(**inputs), real))
     if model.config.model_type in UNMARKED:
         results = {name: value[-1] for name, value in results.items()}
     generator = torch.Generator().manual_seed(1)
@@ -128,6 +136,14 @@ def _as_sdpa():
     return "pytorch"
 
 
+def _unbuilt(model_type):
+    """The status of a model that did not run. Its parts could be of any type."""
+    kind = getattr(transformers, model_types()[model_type], None)
+    if not isinstance(kind, type) or not issubclass(kind, transformers.PreTrainedModel):
+        return UNTESTED
+    return UNTESTED if kind.config_class.sub_configs or ModelSource(kind).uses_interface else UNCONCERNED
+
+
 def check(model_type):
     """The status, what the inputs held, and a note."""
     foveal.hf.register()
@@ -140,7 +156,7 @@ def check(model_type):
             except Exception as error:
                 reasons.append(_reason(error))
         else:
-            return UNTESTED, "", " Or ".join(reasons)
+            return _unbuilt(model_type), "", " Or ".join(reasons)
         try:
             ours, launched = tiny_model(model_type, "foveal", narrow), foveal.kernel_stats().launched
             wrong = difference(step(ours, inputs), expected)
@@ -164,7 +180,8 @@ def check(model_type):
                     raise
         except Exception as error:
             says_why = isinstance(error, ValueError) and 'attn_implementation="foveal"' in str(error)
-            return REFUSED if says_why else FAILS, holds, _reason(error)
+            is_owed = eager._supports_sdpa and ModelSource(type(eager)).uses_interface
+            return REFUSED if says_why and not is_owed else FAILS, holds, _reason(error)
     if wrong:
         return WRONG, holds, wrong
     if any("computes its attention itself" in str(each.message) for each in caught):
@@ -186,7 +203,7 @@ def _check_briefly(model_type):
         foveal.integrations.hf.refusals._said.clear()  # Two types may share a class.
         return check(model_type)
     except _TooSlow:
-        return UNTESTED, "", "the configuration could not be made small"
+        return _unbuilt(model_type), "", "the configuration could not be made small"
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
@@ -201,7 +218,7 @@ batch of text has a row padded on the left and one padded on the right, and "cac
 token was decoded. Each model also takes a step in training mode, with its own dropout.
 
 The inputs in the table are the fullest that the sweep could make. A multimodal model that is listed under
-text alone ran without its towers.
+text alone ran without its towers. None of the refused models runs `sdpa` through the attention interface.
 
 | Result | Inputs | Count | Model types |
 |---|---|---|---|
@@ -213,6 +230,7 @@ MEANINGS = {
     OWN: "Warns that it computes its attention itself, and keeps that",
     REFUSED: "Raises an error that names it",
     UNUSED: "Has no layer that calls the attention interface",
+    UNCONCERNED: "Not run, but its source does not use the attention interface",
     UNTESTED: "Not tested, as the sweep could not make it small, or make its inputs",
     WRONG: "**Differs**",
     FAILS: "**Fails**",

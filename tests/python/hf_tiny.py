@@ -8,7 +8,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-WIDTH, HEADS, LAYERS, VOCABULARY, LENGTH, IMAGE = 64, 2, 2, 256, 12, 32
+from hf_particulars import HEADS, IMAGE, INPUTS, LAYERS, LENGTH, PAIRS, SPECIAL, VOCABULARY, WIDTH
+
 MOST_WEIGHTS = 30_000_000
 MAPPINGS = ["MODEL", "MODEL_FOR_IMAGE_TEXT_TO_TEXT", "MODEL_FOR_CAUSAL_LM", "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM"]
 MAPPINGS += ["MODEL_FOR_SPEECH_SEQ_2_SEQ", "MODEL_FOR_MASKED_LM", "MODEL_FOR_PRETRAINING"]
@@ -42,73 +43,6 @@ MISSING = {
     "num_experts_per_tok": 2,
 }
 MISSING |= {"num_experts": 2, "top_k_experts": 2, "moe_intermediate_size": WIDTH, "prediction_length": 4}
-BACKBONE = {"model_type": "resnet", "depths": [1] * 4, "hidden_sizes": [WIDTH] * 4, "layer_type": "basic"}
-BACKBONE = {"backbone_config": BACKBONE | {"out_features": ["stage2", "stage3", "stage4"]}}
-MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 32}
-# What no pattern can know. A nested dict is for that part's configuration.
-SPECIAL = {
-    "bamba": MAMBA | {"attn_layer_indices": [1]},
-    "falcon_h1": MAMBA | {"mamba_d_ssm": 128},
-    "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"]},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
-    "recurrent_gemma": {"lru_width": WIDTH, "block_types": ["recurrent", "attention"]},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "dots1": {"n_routed_experts": 2, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "deepseek_v2": {"num_experts_per_tok": 2},
-    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
-    "xmod": {"default_language": "en_XX"},
-    "gemma4_text": {"use_bidirectional_attention": "vision"},
-    "gemma4": {"vision_config": {"pooling_kernel_size": 2}},
-    "llama4": {"vision_config": {"intermediate_size": 256, "projector_input_dim": WIDTH}},
-    "llama4_vision_model": {"projector_output_dim": WIDTH, "vision_output_dim": WIDTH},
-    **{
-        name: dict(BACKBONE)
-        for name in ["detr", "conditional_detr", "dab-detr", "deformable_detr", "table-transformer"]
-    },
-    "diffusion_gemma": {"text_config": {}, "vision_config": {}, "canvas_length": 7},
-    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
-    "glm5_next_text": {"index_topk": 16},
-    "aria": {"projector_patch_to_query_dict": {16: 4}},
-    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
-    "blip-2": {"image_token_index": VOCABULARY - 1},
-    "kimi_linear": {"num_experts_per_token": 2},
-    "esmc": {"vocab_size": VOCABULARY},
-    **{
-        name: ({"image_token_index": 250, "video_token_index": 250})
-        for name in ["instructblip", "instructblipvideo"]
-    },
-    **{name: ({"vision_start_token_id": 101}) for name in ["qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"]},
-    "emu3": {"vocabulary_map": {"<image>": 255, "<|extra_200|>": 254, "<|visual token 000001|>": 253}},
-    "chameleon_vqgan": {"base_channels": 32},
-    "emu3_vqgan": {"base_channels": 32},
-    "janus_vqgan": {"base_channels": 32},
-    "longcat_flash": {"head_dim": 16},
-    "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 48, "v_head_dim": 32},
-    "step3p5": {"sliding_window": 4},
-    "zamba": {
-        "num_hidden_layers": 4,
-        "layers_block_type": ["mamba", "hybrid"] * 2,
-        "use_mamba_kernels": False,
-    },
-    "zamba2": {"n_mamba_heads": 4, "mamba_headdim": 32, "use_mamba_kernels": False},
-    "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 2 * WIDTH},
-    "mllama_text_model": {"cross_attention_layers": [1]},
-    **{
-        name: ({"image_grid_pinpoints": [[IMAGE] * 2]})
-        for name in ["llava_next", "llava_next_video", "llava_onevision"]
-    },
-    "vipllava": {"vision_feature_layers": [-1]},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"]},
-    "nemotron_asr_streaming_encoder": {"num_mel_bins": 128},
-    "qwen2_5_vl_vision": {"fullatt_block_indexes": [1], "window_size": 32},
-}
-PAIRS = {
-    "encoder-decoder": {"encoder": "bert", "decoder": "bert"},
-    "speech-encoder-decoder": {"encoder": "wav2vec2", "decoder": "bert"},
-    "vision-encoder-decoder": {"encoder": "vit", "decoder": "gpt2"},
-    "vision-text-dual-encoder": {"vision_config": "vit", "text_config": "bert"},
-}
 
 
 def model_types():
@@ -189,6 +123,8 @@ def _merged(base, changes):
 
 def tiny_config(model_type, narrow=True):
     kind = transformers.CONFIG_MAPPING[model_type]
+    if model_type.startswith("musicgen"):  # The base model is the decoder alone.
+        kind = kind.sub_configs["decoder"]
     special = SPECIAL.get(model_type, {})
     parts = {name: dict(part) for name, part in special.items() if name in kind.sub_configs}
     if model_type in PAIRS:
@@ -333,6 +269,10 @@ def _image_tokens(model, images):
 def candidate_inputs(model):
     """Pairs of what the inputs hold and a function that makes them, the fullest first. Few suit a model."""
     config, takes = model.config, set(inspect.signature(model.forward).parameters)
+    if config.model_type in INPUTS:
+        holds, make = INPUTS[config.model_type]
+        yield holds, lambda: make(config)
+        return
     decoder = {"decoder_input_ids": torch.randint(3, 100, (3, 7))} if "decoder_input_ids" in takes else {}
     if config.model_type == "diffusion_gemma":  # Its decoder would otherwise look at the encoder's padding.
         real = _text(config, takes)["attention_mask"]

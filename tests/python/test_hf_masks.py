@@ -296,6 +296,18 @@ def test_a_model_that_cannot_use_foveal_is_refused_by_name(name, kind):
         tiny_model(name, "foveal")(torch.ones(1, 4, dtype=torch.int64))
 
 
+def test_a_refused_model_with_sdpa_runs_on_foveal_once_activated():
+    models = [tiny_model("falcon", name) for name in ("sdpa", "eager")]
+    inputs = {"input_ids": torch.arange(3, 39).view(3, 12), "attention_mask": torch.ones(3, 12).triu()}
+    expected, launched = hf_sweep.step(models[1], inputs), foveal.kernel_stats().launched
+    foveal.activate()
+    try:
+        assert not hf_sweep.difference(hf_sweep.step(models[0], inputs), expected)
+    finally:
+        foveal.deactivate()
+    assert foveal.kernel_stats().launched > launched
+
+
 def test_a_model_that_keeps_its_own_attention_says_so_by_name():
     foveal.hf.register()
     with pytest.warns(UserWarning, match="XLNetModel computes its attention itself"):
@@ -307,6 +319,8 @@ SAMPLE = {
     "text, cache": ["gpt2", "t5", "doge", "minimax_m3_vl_text", "deepseek_v32"],
     "images": ["pixtral", "swin"],
     "audio": ["wav2vec2"],
+    "series": ["decision_transformer"],
+    "text, images": ["kosmos-2"],
     "text, images, cache": ["gemma3", "gemma4", "llama4", "paligemma"],
 }
 

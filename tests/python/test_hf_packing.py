@@ -107,6 +107,14 @@ def test_a_reading_of_positions_that_differs_from_eager_attention_is_warned_of()
         model(tokens, position_ids=torch.tensor([[0, 1, 0, 1]]), use_cache=False)
 
 
+def test_positions_that_are_all_equal_mean_what_they_do_in_eager_attention(device):
+    models, tokens = make_models("llama", device), text(6, device)
+    zeros = torch.zeros_like(tokens)
+    compare(models, device, lambda model: model(tokens, None, zeros, use_cache=False).logits)
+    with pytest.warns(UserWarning, match="are all equal"):
+        compare(models, device, lambda model: model(tokens, tokens > 0, zeros).logits)
+
+
 def test_a_cache_is_continued_by_an_image(device):
     tokens, positions = text(10, device), torch.tensor(ROWS["image"], device=device)
 

@@ -91,7 +91,9 @@ def checked_mask(
     if mask is None:
         # In the models of transformers, eager attention hides nothing then. Only a decoder's may differ.
         is_theirs = is_of_transformers(module)
-        causal = getattr(module, "is_causal", not is_theirs) if causal is None else causal
+        if causal is None:  # Kosmos-2 pools its image with a decoder's module, which says that it is causal.
+            is_cross = is_theirs and sizes[1] not in (1, sizes[2])
+            causal = not is_cross and getattr(module, "is_causal", not is_theirs)
         reach = None if is_theirs and not causal else reach
         return ModelMask(*sizes, (reach, 0 if causal else reach))
     if not isinstance(mask, ModelMask):

@@ -36,6 +36,10 @@ class ModelCall:
         self.causal_mask: Any = None  # for the patched layers of a model that asks for none
         self.tensor_masks: list[tuple] = []  # the latest ones, each with what has been found out about it
 
+    @property
+    def outermost(self) -> "ModelCall":
+        return self if self.outer is None else self.outer.outermost
+
 
 class _Running(threading.local):
     def __init__(self) -> None:

@@ -53,10 +53,10 @@ def find_documents(
     if has_offsets and not continues:
         begins = _from_offsets(mask, device, cu_seq_lens_q, cu_seq_lens_k)
         if positions is not None and len(positions) == 1 and mask.causal:
-            begins = begins | document_starts(positions)
+            begins = begins | _from_positions(mask, positions, None)
     elif positions is not None and mask.causal:
         # The mask misses these documents if a cache exists, or if the model does not show it the positions.
-        begins = document_starts(positions, real, continues)
+        begins = _from_positions(mask, positions, real, continues)
         if continues and len(positions) == 1:
             begins = begins | _restarts_after_cache(mask, positions[0])
     elif positions is not None and mask.queries == mask.keys:
@@ -120,6 +120,25 @@ def check_own_mask(mask: ModelMask, bias: Tensor | None) -> None:
     )
 
 
+def _from_positions(
+    mask: ModelMask, positions: Tensor, real: Tensor | None, continues: bool = False
+) -> Tensor:
+    """Positions that are all equal say nothing: so Decision Transformer turns their embedding off."""
+    begins = document_starts(positions, real, continues)
+    if begins.numel() == 0:
+        return begins
+    highest = (positions if real is None else positions.where(real, positions.min())).max()
+    lowest = (positions if real is None else positions.where(real, highest)).min()
+    are_callers = mask.call is not None and mask.call.outermost.position_ids is not None
+    may_differ = are_callers and mask.documents is None and not torch.compiler.is_compiling()
+    if may_differ and begins.any() & (lowest == highest):
+        warn(
+            "position_ids are all equal, so they divide no row, as in eager attention. If each token is a "
+            "document, pass cu_seq_lens_q and cu_seq_lens_k"
+        )
+    return begins & (lowest != highest)
+
+
 def _from_offsets(
     mask: ModelMask, device: torch.device, offsets: Tensor | None, of_keys: Tensor | None
 ) -> Tensor:
@@ -150,12 +169,9 @@ def _from_offsets(
 
 def _may_have_grown(mask: ModelMask) -> bool:
     """Adapters that insert tokens call the model with embeddings, and drop the positions."""
-    call = mask.call
-    if call is None or call.position_ids is not None:
+    if mask.call is None or mask.call.position_ids is not None:
         return False
-    while call.outer is not None:
-        call = call.outer
-    return call.shape_of_ids != (mask.batch, mask.queries)
+    return mask.call.outermost.shape_of_ids != (mask.batch, mask.queries)
 
 
 def _restarts_after_cache(mask: ModelMask, positions: Tensor) -> Tensor:

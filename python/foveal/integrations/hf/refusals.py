@@ -22,7 +22,8 @@ def refuse_model(model: object) -> NoReturn:
     refuse(
         f"{type(model).__name__}, which computes its attention itself instead of calling the attention "
         'interface of transformers. Give it "sdpa" or "eager"; for a part of a model, by a dict such as '
-        'attn_implementation={"text_config": "foveal", "vision_config": "eager"}'
+        'attn_implementation={"text_config": "foveal", "vision_config": "eager"}. If it has "sdpa", '
+        "foveal.activate() runs that on foveal"
     )
 
 

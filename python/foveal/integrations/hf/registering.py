@@ -63,6 +63,8 @@ def _warn_if_untested(version: str) -> None:
 def _prepare(model: Any) -> None:
     """Runs before the model builds its layers, or when it is switched to foveal."""
     name, source = type(model).__name__, ModelSource(type(model))
+    if getattr(model.config, "attention_type", None) == "prob":  # Informer's, beside layers that call us
+        refuse_model(model)
     if source.attention_classes and not source.uses_interface:
         if source.tables:
             refuse_model(model)

@@ -43,8 +43,8 @@ ffi::Any get_stats(Call& /*call*/) {
 }
 
 ffi::Any get_info(Call& /*call*/) {
-  return Fields{or_none(nvrtc_version()), or_none(cuda_driver_version()), kernel_cache_directory(),
-                rows(kernel_cache_contents()), rows(cuda_devices())};
+  return Fields{or_none(nvrtc_version()),      or_none(cuda_driver_version()), kernel_cache_directory(),
+                rows(kernel_cache_contents()), rows(cuda_devices()),           or_none(cublas_version())};
 }
 
 ffi::Any get_backend(Call& call) { return gpu_backend(call.value<int>()); }

@@ -40,6 +40,9 @@ std::vector<CachedKernel> kernel_cache_contents();
 /// Such as "13.0.88"; nothing if NVRTC is not found.
 std::optional<std::string> nvrtc_version();
 
+/// Such as "13.1.0"; nothing if cuBLASLt, on which the layers' matrix products run, is not found.
+std::optional<std::string> cublas_version();
+
 /// The newest CUDA that the driver supports, such as "13.0"; nothing if there is no working driver.
 std::optional<std::string> cuda_driver_version();
 

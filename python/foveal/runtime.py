@@ -53,7 +53,7 @@ class DeviceProperties:
 
 @dataclass(frozen=True)
 class Info:
-    """What `info` finds. A version is None if NVRTC, or a working driver, is missing."""
+    """What `info` finds. A version is None if NVRTC, cuBLASLt or a working driver is missing."""
 
     version: str
     nvrtc_version: str | None
@@ -61,6 +61,7 @@ class Info:
     cache_directory: Path
     cached_kernels: list[CachedKernel]
     devices: list[DeviceProperties]
+    cublas_version: str | None = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def info() -> Info:
         print([gpu.name for gpu in foveal.runtime.info().devices])
         ```
     """
-    nvrtc, driver, directory, kernels, devices = library.info()
+    nvrtc, driver, directory, kernels, devices, cublas = library.info()
     return Info(
         version=library.version(),
         nvrtc_version=nvrtc,
@@ -119,6 +120,7 @@ def info() -> Info:
         cache_directory=Path(directory),
         cached_kernels=[CachedKernel(*fields) for fields in kernels],
         devices=[DeviceProperties(*fields) for fields in devices],
+        cublas_version=cublas,
     )
 
 

@@ -111,7 +111,8 @@ void check_known(const std::string& arch) {
 
 // nvrtcVersion() stops at the minor version, but a comment in any PTX ends in ", V13.0.88".
 std::string query_version() {
-  const std::string ptx = compile({{"empty.cuh", ""}, "compute_80", {"--no-cache"}, {{"empty.cuh", ""}}}).image;
+  const std::string ptx =
+      compile({{"empty.cuh", ""}, "compute_80", {"--no-cache"}, {{"empty.cuh", ""}}}).image;
   const std::size_t marker = ptx.find(", V");
   if (marker == std::string::npos) throw RuntimeError("NVRTC's output does not name its version:\n" + ptx);
   const std::size_t begin = marker + 3;

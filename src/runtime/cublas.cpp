@@ -3,6 +3,7 @@
 #include <string>
 
 #include "foveal/error.hpp"
+#include "foveal/runtime.hpp"
 #include "runtime/driver.hpp"
 #include "runtime/memo.hpp"
 
@@ -33,3 +34,13 @@ void check(Status status, std::string_view action) {
 }
 
 }  // namespace foveal::runtime::cublas
+
+std::optional<std::string> foveal::cublas_version() {
+  try {
+    const std::size_t version = runtime::cublas::functions().cublasLtGetVersion();
+    return std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
+           std::to_string(version % 100);
+  } catch (const RuntimeError&) {
+    return std::nullopt;
+  }
+}

@@ -49,6 +49,7 @@ struct Choice {
 
 Status cublasLtCreate(Handle** handle);
 const char* cublasLtGetStatusString(Status status);
+std::size_t cublasLtGetVersion();
 Status cublasLtMatrixLayoutCreate(Layout** layout, Type type, std::uint64_t rows, std::uint64_t columns,
                                   std::int64_t column_stride);
 Status cublasLtMatrixLayoutSetAttribute(Layout* layout, LayoutKey key, const void* value, std::size_t bytes);
@@ -77,6 +78,7 @@ struct Functions {
       Library::of_toolkit("libcublasLt.so", "Matrix products on a GPU need cuBLAS", "nvidia-cublas");
   FOVEAL_IMPORT_CUBLAS(cublasLtCreate);
   FOVEAL_IMPORT_CUBLAS(cublasLtGetStatusString);
+  FOVEAL_IMPORT_CUBLAS(cublasLtGetVersion);
   FOVEAL_IMPORT_CUBLAS(cublasLtMatrixLayoutCreate);
   FOVEAL_IMPORT_CUBLAS(cublasLtMatrixLayoutSetAttribute);
   FOVEAL_IMPORT_CUBLAS(cublasLtMatrixLayoutDestroy);

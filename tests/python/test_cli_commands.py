@@ -169,6 +169,7 @@ def test_check_allows_spills_up_to_a_limit(monkeypatch, limit, status):
 
 
 HOPPER = runtime.DeviceProperties("H100", 90, 132, 2**36, 2**25, 2**17)
+CUDA_12 = {"cuda_driver_version": "12.8", "torch": "12.8", "nvrtc_version": "12.8.93"}
 
 
 @pytest.mark.parametrize(
@@ -178,10 +179,15 @@ HOPPER = runtime.DeviceProperties("H100", 90, 132, 2**36, 2**25, 2**17)
         ({"devices": [], "cuda_driver_version": None, "card": "0x8086", "torch": None}, None),
         ({"devices": [], "cuda_driver_version": None}, "docker run --gpus all"),
         ({"devices": [], "cuda_driver_version": None, "visible": ""}, "unset CUDA_VISIBLE_DEVICES"),
-        ({"cuda_driver_version": "12.8"}, "apt install nvidia-driver-580"),
+        ({"cuda_driver_version": "12.6"}, "apt install nvidia-driver-580"),
+        ({"cuda_driver_version": "12.8"}, "whl/cu128`, or install NVIDIA's driver"),
+        (CUDA_12, None),
+        (CUDA_12 | {"cuda_driver_version": "13.0"}, None),
+        (CUDA_12 | {"nvrtc_version": "13.0.88"}, 'pip install "nvidia-cuda-nvrtc-cu12==12.8.*"'),
+        (CUDA_12 | {"cublas_version": None}, 'pip install "nvidia-cublas-cu12"'),
         ({"devices": [replace(HOPPER, compute_capability=75)]}, "Ampere"),
         ({"torch": None}, 'pip install --force-reinstall "torch'),
-        ({"torch": "12.8"}, "built for CUDA 12.8"),
+        ({"torch": "12.6", "nvrtc_version": None}, "built for CUDA 12.6"),
         ({"nvrtc_version": None}, 'pip install "nvidia-cuda-nvrtc==13.0.*"'),
         ({"cache_directory": Path(__file__, "cache")}, "export FOVEAL_CACHE_DIR="),
     ],
@@ -196,7 +202,7 @@ def test_info_names_what_is_missing(change, expected, tmp_path, monkeypatch, cap
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if "visible" in change:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", change.pop("visible"))
-    healthy = runtime.Info("0.1.0", "13.0.88", "13.0", tmp_path / "new" / "cache", [], [HOPPER])
+    healthy = runtime.Info("0.1.0", "13.0.88", "13.0", tmp_path / "new" / "cache", [], [HOPPER], "13.1.0")
     monkeypatch.setattr(runtime, "info", lambda: replace(healthy, **change))
     assert main(["info"]) == 0
     shown = capsys.readouterr().out

@@ -16,6 +16,7 @@ SUMMARY = "show versions, GPUs and the kernel cache, and how to mend what is mis
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _OPTIONAL = {"transformers": "foveal.hf", "megatron-core": "foveal.megatron"}
+_OLDEST_CUDA = (12, 8)
 _NEW_DRIVER = (
     "install NVIDIA's driver 580 or later and reboot; on Ubuntu, `sudo apt install nvidia-driver-580`"
 )
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         ("PyTorch", torch.__version__),
         *((name, _optional_package(name, user)) for name, user in _OPTIONAL.items()),
         ("NVRTC", info.nvrtc_version or "not found"),
+        ("cuBLASLt", info.cublas_version or "not found"),
         ("CUDA driver", info.cuda_driver_version or "not found"),
         ("CPU", f"{platform.machine()}, {count(torch.get_num_threads(), 'thread')}"),
     ]
@@ -92,19 +94,23 @@ def _problems(info: Any, torch_cuda: str | None) -> Iterator[tuple[str, str]]:
         else:
             in_container = "; start a container with `docker run --gpus all`"
             yield "this machine has an NVIDIA GPU, but no driver answers", _NEW_DRIVER + in_container
-    if info.cuda_driver_version is not None and _major(info.cuda_driver_version) < 13:
-        yield f"the driver is for CUDA {info.cuda_driver_version}, and foveal needs 13", _NEW_DRIVER
+    driver = info.cuda_driver_version
+    if driver is not None and _release(driver) < _OLDEST_CUDA:
+        yield f"the driver is for CUDA {driver}, and foveal needs 12.8 or later", _NEW_DRIVER
+    needs_12 = driver is not None and _OLDEST_CUDA <= _release(driver) < (13, 0)
+    reinstall = f'`pip install --force-reinstall "{_requirement("torch")}"`'
+    if needs_12:
+        reinstall = reinstall[:-1] + " --index-url https://download.pytorch.org/whl/cu128`"
     if info.devices and all(gpu.compute_capability < 80 for gpu in info.devices):
         yield "foveal needs a GPU of compute capability 8.0 (Ampere) or later", "use such a GPU, or the CPU"
-    if has_gpu and (torch_cuda is None or _major(torch_cuda) != 13):
+    if has_gpu and (torch_cuda is None or _release(torch_cuda) < _OLDEST_CUDA):
         built = "without CUDA" if torch_cuda is None else f"for CUDA {torch_cuda}"
-        command = f'`pip install --force-reinstall "{_requirement("torch")}"`'
-        yield f"PyTorch was built {built}, and foveal needs its build for CUDA 13", command
-    if info.nvrtc_version is None:
-        yield (
-            "NVRTC 13, which compiles the GPU kernels, is missing",
-            '`pip install "nvidia-cuda-nvrtc==13.0.*"`',
-        )
+        yield f"PyTorch was built {built}, and foveal needs a build for CUDA 12.8 or later", reinstall
+    elif needs_12 and torch_cuda is not None and _release(torch_cuda) >= (13, 0):
+        problem = f"PyTorch was built for CUDA {torch_cuda}, and the driver is for {driver}"
+        yield problem, f"{reinstall}, or {_NEW_DRIVER}"
+    else:
+        yield from _problems_of_libraries(info, torch_cuda, needs_12)
     folder = info.cache_directory.absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -112,8 +118,22 @@ def _problems(info: Any, torch_cuda: str | None) -> Iterator[tuple[str, str]]:
         yield problem, "`export FOVEAL_CACHE_DIR=FOLDER`, with a folder of your own"
 
 
-def _major(version: str) -> int:
-    return int(version.partition(".")[0])
+def _problems_of_libraries(info: Any, torch_cuda: str | None, needs_12: bool) -> Iterator[tuple[str, str]]:
+    """Those that a suitable PyTorch has not mended."""
+    is_12 = needs_12 or (torch_cuda or "").startswith("12.")
+    release = torch_cuda or ("12.8" if is_12 else "13.0")
+    nvrtc = f'`pip install "nvidia-cuda-nvrtc{"-cu12" if is_12 else ""}=={max(release, "12.8")}.*"`'
+    if info.nvrtc_version is None:
+        yield "NVRTC 12.8 or later, which compiles the GPU kernels, is missing", nvrtc
+    elif needs_12 and _release(info.nvrtc_version) >= (13, 0):
+        yield f"the driver cannot load what NVRTC {info.nvrtc_version} compiles", nvrtc
+    if info.devices and info.cublas_version is None:
+        problem = "cuBLASLt, on which the layers' matrix products run, is missing"
+        yield problem, f'`pip install "{"nvidia-cublas-cu12" if is_12 else "nvidia-cublas==13.*"}"`'
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
 
 
 def _has_nvidia_card() -> bool:

@@ -86,10 +86,10 @@ def packed_and_apart(given, device):
     return together, apart
 
 
-def compare_generation(models, device, padding):
+def compare_generation(models, device, padding, **options):
     ours, *eager = models
     tokens, real = make_batch(padding, device)
-    options = {
+    options |= {
         "max_new_tokens": 8,
         "do_sample": False,
         "suppress_tokens": [0],  # Its embedding is zero, so that an indexer would find all keys tied.

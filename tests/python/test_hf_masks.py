@@ -11,7 +11,16 @@ import foveal
 import hf_sweep
 from foveal.integrations.hf import attention, refusals
 from foveal.integrations.hf.rule import recognise
-from hf_cases import LENGTH, VOCABULARY, assert_as_eager, compare, make_batch, packed_and_apart, step
+from hf_cases import (
+    LENGTH,
+    VOCABULARY,
+    assert_as_eager,
+    compare,
+    compare_generation,
+    make_batch,
+    packed_and_apart,
+    step,
+)
 from hf_latent_cases import TAKES_COUNTS
 from hf_tiny import tiny_model
 from test_hf import WINDOW, make_models
@@ -216,17 +225,7 @@ def test_dropout_is_the_same_when_a_checkpoint_is_recomputed(device, padding):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "mistral"])
 def test_a_static_cache_runs_on_the_plain_kernels(device, plans, name, padding):
     window = {"llama": {}, "qwen3": {}, "mistral": {"sliding_window": LENGTH + 2}}[name]
-    ours, (tokens, real) = make_models(name, device, **window)[0].eval(), make_batch(padding, device)
-    options = {"max_new_tokens": WINDOW, "output_logits": True, "return_dict_in_generate": True}
-    static, dynamic = (
-        {
-            "logits": torch.stack(
-                ours.generate(tokens, attention_mask=real, cache_implementation=cache, **options).logits
-            )
-        }
-        for cache in ("static", "dynamic")
-    )
-    assert_as_eager(static, dynamic, dynamic, ours.dtype)
+    compare_generation(make_models(name, device, **window), device, padding, cache_implementation="static")
     assert not plans
 
 

@@ -434,6 +434,30 @@ def test_fake_cuda_calls_reach_foveal(activated, monkeypatch):
     ) == 1
 
 
+@pytest.mark.parametrize("backend", [None, "inductor"])
+def test_foveal_comes_before_cudnn(gpu, compiler, backend):
+    q = random(2, 4, 512, 128, device=gpu).requires_grad_()
+
+    def operators():
+        torch.compiler.reset()
+        attend = partial(pytorch_sdpa, is_causal=True)
+        attend = attend if backend is None else torch.compile(attend, backend=backend, fullgraph=True)
+        attend(q, q, q).sum().backward()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            attend(q, q, q).sum().backward()
+        return " ".join(event.key for event in profile.key_averages())
+
+    if "cudnn" not in operators():
+        pytest.skip("PyTorch does not prefer cuDNN on this GPU")
+    foveal.activate()
+    try:
+        assert launches(operators) > 0
+        assert "cudnn" not in operators()
+    finally:
+        foveal.deactivate()
+    assert "cudnn" in operators()
+
+
 def test_callers_of_the_flash_operators_on_a_gpu(gpu, activated):
     inputs = tensors(gpu, (2, 2, 40, 60), (2, 2, 200, 60))
     visible = torch.ones(40, 200, dtype=torch.bool, device=gpu).tril(160)

@@ -24,19 +24,20 @@ unset PYTHONPATH
 compiler=$work/toolchain/bin/$arch-conda-linux-gnu-g++
 sysroot=$work/toolchain/$arch-conda-linux-gnu/sysroot
 options=(-DCMAKE_CXX_COMPILER="$compiler")
-emulator=()
-if [[ $arch != "$(uname -m)" ]]; then
-  need "qemu-$arch" "install qemu-user"
-  emulator=("qemu-$arch" -L "$sysroot")
-  options+=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR="$arch"
-    -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-$arch;-L;$sysroot")
-fi
 if [[ ! -x $compiler ]]; then
   need micromamba "see its manual, at mamba.readthedocs.io"
   micromamba create --yes --quiet --prefix "$work/toolchain" --channel conda-forge \
     "gxx_impl_$platform=14" "sysroot_$platform=2.28"
   # This compiler would write its own folder into the search path of what it links.
   find "$work/toolchain/lib/gcc" -name specs -exec sed -i 's/%{!static:-rpath [^}]*}//' {} +
+fi
+emulator=()
+if [[ $arch != "$(uname -m)" ]]; then
+  need "qemu-$arch" "install qemu-user"
+  libgcc=$(realpath "$("$compiler" -print-file-name=libgcc_s.so.1)")
+  emulator=("qemu-$arch" -L "$sysroot" -E "LD_LIBRARY_PATH=${libgcc%/*}")
+  options+=(-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR="$arch"
+    -DCMAKE_CROSSCOMPILING_EMULATOR="$(IFS=';' && echo "${emulator[*]}")")
 fi
 
 # The build's own requirements run here. What it links to, and NVRTC, must be for the target.

@@ -78,7 +78,7 @@ SPECIAL = {
     | {"window_size": 2},
     "kosmos_2_text_model": {"layers": LAYERS},
     "kosmos-2": {"latent_query_num": 4},
-    "kyutai_speech_to_text": {"num_codebooks": 2},
+    **{name: {"num_codebooks": 2} for name in ["kyutai_speech_to_text", "moshi"]},
     "lw_detr_vit": {"image_size": 128, "out_indices": [1, 2], "window_block_indices": [0]},
     "lw_detr": {"projector_scale_factors": [1.0], "group_detr": 1},
     "mimi": {"upsample_groups": WIDTH, "num_filters": 4, "upsampling_ratios": [4, 2], "num_quantizers": 2}

@@ -8,6 +8,8 @@
 #   make format               rewrite the sources as the formatters want them
 #   make kernels              compile GPU kernels of each family for Hopper and sm_80, and fail on spills or serialised wgmma
 #   make all-kernels          the same for every architecture
+#   make cuda-12              `make kernels` with NVRTC 12.8
+#   make wheel                a manylinux wheel in build/dist, for ARCH=x86_64 or aarch64; ARGS=test runs the C++ tests too
 #   make packages             install the C++ package and the wheel under build/, and run a program on each
 #   make oldest-tvm-ffi       compile the bindings against the oldest apache-tvm-ffi that we accept, and run tests on it
 #   make newest-pytorch       the Python tests on the newest PyTorch, in an environment of its own; ARGS go to pytest
@@ -45,7 +47,7 @@ parallel_pytest = $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4
 .PHONY: demo test test-long lint format kernels packages sanitize sanitize-threads sanitize-gpu install-matrix
 .PHONY: oldest-tvm-ffi transformers-matrix transformers-sweep memcheck synccheck racecheck library library-with-tests googletest compiler clean
 .PHONY: newest-transformers newest-pytorch newest-pytorch-hooks newest-environment
-.PHONY: all-kernels docs simulate simulator
+.PHONY: cuda-12 wheel all-kernels docs simulate simulator
 .NOTPARALLEL:
 
 demo: library
@@ -89,6 +91,15 @@ kernels: library
 
 all-kernels: PORTABLE_ARCHS = sm_80 sm_86 sm_89 sm_100 sm_120
 all-kernels: kernels
+
+cuda-12: SITE = $(abspath $(BUILD))/cuda-12.8
+cuda-12: $(VENV)/installed
+	test -d $(SITE) || $(BIN)/pip install --quiet --no-deps --target $(SITE) 'nvidia-cuda-nvrtc-cu12==12.8.*'
+	$(MAKE) library
+	FOVEAL_LIBRARY_DIR=$(SITE)/nvidia/cuda_nvrtc/lib $(MAKE) kernels
+
+wheel:
+	BUILD=$(BUILD) JOBS=$(JOBS) tools/manylinux.sh $(or $(ARCH),$(shell uname -m)) $(ARGS)
 
 # Without -S, Python would follow the environment's link to the source tree instead of importing the wheel.
 packages: library

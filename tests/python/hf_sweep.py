@@ -30,7 +30,13 @@ TOLERANCE, CPU_SECONDS = 2e-3, 10
 MATCHES, PARTLY, OWN, REFUSED = "matches", "partly", "own attention", "refused"
 POOLED = ("pooler_output", "encoder_last_hidden_state")
 # Their outputs do not show which are padding.
-UNMARKED = ("parakeet_ctc", "parakeet_rnnt", "parakeet_tdt", "decision_transformer", "musicgen_melody")
+UNMARKED = (
+    "parakeet_ctc",
+    "parakeet_rnnt",
+    "parakeet_tdt",
+    "decision_transformer",
+    "musicgen_melody_decoder",
+)
 AS_SDPA, UNCONCERNED = "as sdpa", "no interface"
 UNUSED, UNTESTED, WRONG, FAILS = "no attention", "untested", "WRONG", "FAILS"
 

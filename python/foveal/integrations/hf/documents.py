@@ -57,7 +57,8 @@ def find_documents(
     elif positions is not None and mask.causal:
         # The mask misses these documents if a cache exists, or if the model does not show it the positions.
         begins = _from_positions(mask, positions, real, continues)
-        if continues and len(positions) == 1:
+        # Bamba numbers the tokens of every call from 0, if it is given no positions.
+        if continues and len(positions) == 1 and _has_callers_positions(mask):
             begins = begins | _restarts_after_cache(mask, positions[0])
     elif positions is not None and mask.queries == mask.keys:
         several_axes = len(positions) > 1  # Those of a vision tower restart within one sequence.
@@ -120,6 +121,10 @@ def check_own_mask(mask: ModelMask, bias: Tensor | None) -> None:
     )
 
 
+def _has_callers_positions(mask: ModelMask) -> bool:
+    return mask.call is not None and mask.call.outermost.position_ids is not None
+
+
 def _from_positions(
     mask: ModelMask, positions: Tensor, real: Tensor | None, continues: bool = False
 ) -> Tensor:
@@ -129,8 +134,7 @@ def _from_positions(
         return begins
     highest = (positions if real is None else positions.where(real, positions.min())).max()
     lowest = (positions if real is None else positions.where(real, highest)).min()
-    are_callers = mask.call is not None and mask.call.outermost.position_ids is not None
-    may_differ = are_callers and mask.documents is None and not torch.compiler.is_compiling()
+    may_differ = _has_callers_positions(mask) and mask.documents is None and not torch.compiler.is_compiling()
     if may_differ and begins.any() & (lowest == highest):
         warn(
             "position_ids are all equal, so they divide no row, as in eager attention. If each token is a "

@@ -28,6 +28,7 @@ nav:
       - guides/troubleshooting.md
   - Reference:
       - reference/attention.md
+      - reference/decoding.md
       - reference/traced-functions.md
       - reference/mla.md
       - reference/sparse.md
@@ -64,6 +65,7 @@ nav:
       - internals/extending.md
       - internals/layers.md
       - internals/flash-kernels.md
+      - internals/decode-kernels.md
       - internals/mask-planning.md
       - internals/sparse-kernels.md
       - internals/mla-kernels.md

@@ -15,6 +15,7 @@
 #define FOVEAL_FOR_EACH_ENTRY(X) \
   X(flash_attention_forward) \
   X(flash_attention_backward) \
+  X(cached_attention) \
   X(variant_attention_forward) \
   X(variant_attention_backward) \
   X(plan_mask_cells) \

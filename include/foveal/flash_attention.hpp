@@ -21,6 +21,9 @@ struct FlashAttentionOptions {
   double softcap = 0.0;
   /// Asks for the same bits from every run of the backward.
   bool deterministic = false;
+  /// A forward with few queries on a GPU may divide their keys among up to so many CTAs, which changes the
+  /// last bits of its results. 0 chooses the number for speed.
+  std::int64_t num_splits = 1;
 };
 
 /// Where the sequences of a packed batch lie. All are int32, on the device of `q`.

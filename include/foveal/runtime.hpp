@@ -55,7 +55,7 @@ struct DeviceProperties {
   int max_shared_bytes = 0;  ///< for one block
 };
 
-/// "hopper" or "portable": the kernels that such a GPU runs, as FOVEAL_GPU_BACKEND may force them.
+/// "hopper", "portable" or "cudnn": the kernels that such a GPU runs, as FOVEAL_GPU_BACKEND may force them.
 std::string gpu_backend(int compute_capability);
 
 /// The visible GPUs, by index; none if there is no working driver.

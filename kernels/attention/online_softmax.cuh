@@ -36,6 +36,10 @@ __device__ inline float sink_share(float sink, float lse) { return sink == lse ?
 template <class Element>
 class OnlineSoftmax {
  public:
+  /// Weights are 2^kLift times too large, which keeps the many small ones of a long row within fp16's range.
+  static constexpr float kLift = kHasNarrowRange<Element> ? 7.f : 0.f;
+  static constexpr float kUnlift = 1.f / (1 << static_cast<int>(kLift));
+
   /// Replaces scores by unnormalised weights, at most 2^(kSlack + kLift). `scale` is positive. Returns, for
   /// the whole warp, whether what was summed under earlier weights must be multiplied by `corrections`.
   template <int kColumns>
@@ -84,19 +88,19 @@ class OnlineSoftmax {
 
   __device__ RowTotal finish(int half, float scale, float sink) const {
     // The backward must be able to reproduce the rounding of this product, so it is never fused.
-    constexpr float kUnlift = 1.f / (1 << static_cast<int>(kLift));
-    const RowTotal total =
-        total_of_row(__fmul_rn(reference_[half], scale), lanes_sum<4>(sum_[half]) * kUnlift, sink);
+    const RowTotal total = total_of_row(__fmul_rn(reference_[half], scale), sum(half), sink);
     return {total.lse, total.factor * kUnlift};
   }
+
+  /// The row so far: the sum of its weights times kUnlift, and the unscaled score for which that adds 1.
+  __device__ float sum(int half) const { return lanes_sum<4>(sum_[half]) * kUnlift; }
+  __device__ float reference(int half) const { return reference_[half]; }
 
   /// The largest unscaled score among this thread's columns. It costs nothing unless it is asked for.
   __device__ float largest(int half) const { return largest_[half]; }
 
  private:
   static constexpr float kSlack = 8.f;
-  /// Weights are 2^kLift times too large, which keeps the many small ones of a long row within fp16's range.
-  static constexpr float kLift = kHasNarrowRange<Element> ? 7.f : 0.f;
 
   float reference_[2] = {-kInfinity, -kInfinity};  // an unscaled score
   float limit_[2] = {kNaN, kNaN};                  // the largest score it serves; NaN serves none

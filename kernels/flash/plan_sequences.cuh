@@ -105,7 +105,7 @@ __global__ __launch_bounds__(kPlanThreads) void plan_sequences(const PlanSequenc
   }
   queries.clear_spare_entries();
   keys.clear_spare_entries();
-  if (threadIdx.x == 0) *params.ticket = 0;
+  if (threadIdx.x == 0 && params.ticket != nullptr) *params.ticket = 0;
 }
 
 }  // namespace foveal

@@ -79,7 +79,7 @@ struct PlanSequencesParams {
   const int* queries_used;  // may be null
   const int* keys_used;
   int count;
-  int* ticket;  // a counter to zero
+  int* ticket;  // a counter to zero, or null
 };
 
 }  // namespace foveal

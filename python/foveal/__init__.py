@@ -5,6 +5,7 @@ from foveal._library import CompileError, library
 from foveal.blocks import Blocks, key_blocks
 from foveal.compat._activation import activate, deactivate
 from foveal.compat._sdpa import scaled_dot_product_attention
+from foveal.decoding import cached_attention
 from foveal.delay import attach
 from foveal.flash_attention import flash_attn_backward, flash_attn_func, flash_attn_varlen_func
 from foveal.indexer import indexer_loss, indexer_topk
@@ -49,6 +50,7 @@ __all__ = [
     "attach",
     "attach_loss",
     "attention_operators",
+    "cached_attention",
     "causal_ranges",
     "context_parallel_attention",
     "deactivate",

@@ -26,6 +26,7 @@ class _Keywords(TypedDict, total=False):
     alibi_slopes: Tensor | None
     deterministic: bool
     dropout_seed: Tensor | int | None
+    num_splits: int
 
 
 class _Dense(_Keywords, total=False):
@@ -188,6 +189,7 @@ def flash_attn_func(
     score_mod: ScoreMod | None = None,
     dropout_seed: Tensor | int | None = None,
     return_max_logits: bool = False,
+    num_splits: int = 1,
 ) -> Results:
     """Attention on a dense batch.
 
@@ -214,6 +216,8 @@ def flash_attn_func(
         dropout_seed: An integer or an int64 [1] tensor, which decides the weights that are dropped. By
             default it is drawn from PyTorch's generator for the device.
         return_max_logits: Also returns each head's largest visible score, or -inf, without a gradient.
+        num_splits: For decoding on a GPU, the most CTAs that may divide a query's keys; 0 chooses for speed.
+            Only with 1 are the bits those of the same query in any other call.
 
     Returns:
         out [B, Sq, H, Dv] alone, or a tuple of it and, as asked for, lse [B, H, Sq] and max_logits [H], both
@@ -240,7 +244,7 @@ def flash_attn_func(
     if dropout_p != 0 or mask is not None or bias is not None or score_mod is not None or return_max_logits:
         variant = mask, bias, score_mod, dropout_p, dropout_seed
         return _run_variant(plain, variant, return_lse, return_max_logits)
-    out, lse = flash_attention.forward.call(plain)
+    out, lse = flash_attention.forward.call((*plain, num_splits))
     return (out, lse) if return_lse else out
 
 
@@ -300,6 +304,7 @@ def flash_attn_varlen_func(
     seqused_k: Tensor | None = None,
     dropout_seed: Tensor | int | None = None,
     return_max_logits: bool = False,
+    num_splits: int = 1,
 ) -> Results:
     """Attention on sequences packed end to end. The other options are those of `flash_attn_func`.
 
@@ -334,7 +339,7 @@ def flash_attn_varlen_func(
     plain = *autocast(q, k, v), learnable_sink, *packing, *options
     if dropout_p != 0 or return_max_logits:
         return _run_variant(plain, (None, None, None, dropout_p, dropout_seed), return_lse, return_max_logits)
-    out, lse = flash_attention.forward.call(plain)
+    out, lse = flash_attention.forward.call((*plain, num_splits))
     return (out, lse) if return_lse else out
 
 
@@ -371,11 +376,12 @@ def flash_attn_backward(
     score_mod: ScoreMod | None = None,
     dropout_seed: Tensor | int | None = None,
     return_max_logits: bool = False,
+    num_splits: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The backward of `flash_attn_func` or, given offsets, of `flash_attn_varlen_func`, outside autograd.
 
-    The options must be those of the forward that gave `out` and `lse`; `return_lse` and
-    `return_max_logits` change nothing. Only autograd gives gradients to what a `score_mod` captures.
+    The options must be those of the forward that gave `out` and `lse`; `return_lse`, `return_max_logits`
+    and `num_splits` change nothing. Only autograd gives gradients to what a `score_mod` captures.
 
     Args:
         dout, dlse: The gradients of `out` and `lse`.

@@ -125,7 +125,7 @@ def info() -> Info:
 
 
 def gpu_backend(compute_capability: int) -> str:
-    """Returns the back end of such a GPU, "hopper" or "portable". FOVEAL_GPU_BACKEND overrides the choice.
+    """Returns the back end of such a GPU: "hopper", "portable" or "cudnn". FOVEAL_GPU_BACKEND overrides it.
 
     Example:
         ```python

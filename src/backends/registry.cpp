@@ -11,6 +11,8 @@
 #include "backends/cpu/mla_attention.hpp"
 #include "backends/cpu/rowwise.hpp"
 #include "backends/cpu/sparse_attention.hpp"
+#include "backends/cudnn/flash_attention.hpp"
+#include "backends/gpu/flash_decode.hpp"
 #include "backends/gpu/mask.hpp"
 #include "backends/gpu/matmul.hpp"
 #include "backends/gpu/rowwise.hpp"
@@ -57,13 +59,30 @@ constexpr auto kOnHopper = [](const Target& target, const auto&) { return target
 constexpr auto kOnGpu = [](const Target& target, const auto&) { return target.gpu != nullptr; };
 constexpr auto kOnCpu = [](const Target& target, const auto&) { return target.gpu == nullptr; };
 
+/// For the portable kernels of an operation that cuDNN does not have.
+auto on_gpu_with_notice(const char* what) {
+  return [what](const Target& target, const auto&) {
+    cudnn::give_notice(target, what);
+    return target.gpu != nullptr;
+  };
+}
+
 template <class Problem>
 Operation<Problem> operation();
 
 template <>
 Operation<ops::FlashAttentionProblem> operation() {
+  // The same tiles of keys give the same bits.
+  const auto plan_decode = [](const Target& target, const ops::FlashAttentionProblem& problem) {
+    return gpu::plan_decode(target, problem,
+                            kOnHopper(target, problem)
+                                ? hopper::plan_flash_forward(target, problem).tile_keys
+                                : portable::plan_flash_forward(target, problem).tile_keys);
+  };
   return {"flash_attention_forward",
-          {{"hopper", kOnHopper, hopper::plan_flash_forward, gpu::flash_forward<TensorMap>},
+          {{"decode", gpu::suits_decode, plan_decode, gpu::flash_decode},
+           {"cudnn", cudnn::takes_forward, cudnn::flash_forward},
+           {"hopper", kOnHopper, hopper::plan_flash_forward, gpu::flash_forward<TensorMap>},
            {"portable", kOnGpu, portable::plan_flash_forward, gpu::flash_forward<HeadTensor>},
            {"cpu", kOnCpu, cpu::flash_attention_forward}}};
 }
@@ -71,7 +90,8 @@ Operation<ops::FlashAttentionProblem> operation() {
 template <>
 Operation<ops::FlashAttentionGradProblem> operation() {
   return {"flash_attention_backward",
-          {{"hopper", kOnHopper, hopper::plan_flash_backward, gpu::flash_backward<TensorMap>},
+          {{"cudnn", cudnn::takes_backward, cudnn::flash_backward},
+           {"hopper", kOnHopper, hopper::plan_flash_backward, gpu::flash_backward<TensorMap>},
            {"portable", kOnGpu, portable::plan_flash_backward, gpu::flash_backward<HeadTensor>},
            {"cpu", kOnCpu, cpu::flash_attention_backward}}};
 }
@@ -80,7 +100,8 @@ template <>
 Operation<ops::MlaAttentionProblem> operation() {
   return {"mla_attention_forward",
           {{"hopper", kOnHopper, hopper::plan_mla_forward, hopper::mla_forward},
-           {"portable", kOnGpu, portable::plan_mla_forward, portable::mla_forward},
+           {"portable", on_gpu_with_notice("latent attention"), portable::plan_mla_forward,
+            portable::mla_forward},
            {"cpu", kOnCpu, cpu::mla_attention_forward}}};
 }
 
@@ -112,7 +133,7 @@ template <>
 Operation<ops::IndexerTopkProblem> operation() {
   return {"indexer_topk",
           {{"hopper", kOnHopper, hopper::plan_head_sum, gpu::indexer_topk},
-           {"portable", kOnGpu, portable::plan_head_sum, gpu::indexer_topk},
+           {"portable", on_gpu_with_notice("the indexer"), portable::plan_head_sum, gpu::indexer_topk},
            {"cpu", kOnCpu, cpu::indexer_topk}}};
 }
 

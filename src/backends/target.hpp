@@ -16,6 +16,8 @@ struct Target {
   const DeviceProperties* gpu = nullptr;
   /// "cpu", or the family of GPU kernels that `gpu_backend` names.
   std::string family = "cpu";
+  /// Whether that would be "cudnn" if the library were there.
+  bool lacks_cudnn = false;
 };
 
 }  // namespace foveal

@@ -93,6 +93,16 @@ void dry_step(DryRun& run, const DrySparseAttention& call) {
                             {like(run, inputs.q), like(run, inputs.k), like(run, inputs.v)});
 }
 
+void dry_decoding_step(DryRun& run, const DryFlashAttention& call, std::int64_t queries) {
+  FlashAttentionInputs inputs{run.tensor({1, queries, call.heads, call.head_dim}, call.dtype),
+                              run.tensor({1, call.tokens, call.key_heads, call.head_dim}, call.dtype),
+                              run.tensor({1, call.tokens, call.key_heads, call.value_dim}, call.dtype)};
+  if (call.alibi) inputs.alibi_slopes = run.tensor({call.heads}, DType::kFloat32);
+  flash_attention_forward(run.context(), inputs, call.options,
+                          {run.tensor({1, queries, call.heads, call.value_dim}, call.dtype),
+                           run.tensor({1, call.heads, queries}, DType::kFloat32)});
+}
+
 void dry_step(DryRun& run, const DryMlaAttention& call) {
   const MlaAttentionInputs inputs = inputs_of(run, call);
   const MlaAttentionOptions options{1, call.value_dim, call.deterministic};

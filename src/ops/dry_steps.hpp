@@ -50,6 +50,8 @@ struct DrySparseAttention {
 void dry_step(runtime::DryRun& run, const DryFlashAttention& call);
 void dry_step(runtime::DryRun& run, const DrySparseAttention& call);
 void dry_step(runtime::DryRun& run, const DryMlaAttention& call);
+/// A forward of so many `queries` in a dense batch of one, on the call's tokens as keys.
+void dry_decoding_step(runtime::DryRun& run, const DryFlashAttention& call, std::int64_t queries);
 /// The selection, and the loss that imitates `attention`.
 void dry_indexer_step(runtime::DryRun& run, const DryMlaAttention& attention, std::int64_t index_heads,
                       std::int64_t index_dim);

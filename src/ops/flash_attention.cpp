@@ -42,6 +42,7 @@ void check_options(const FlashAttentionOptions& options) {
   if (options.softmax_scale) checked_float("softmax_scale", *options.softmax_scale);
   checked_float("softcap", options.softcap);
   if (options.softcap != 0) check_above("softcap, which is 0 for no cap,", options.softcap, 1e-30);
+  check_between("num_splits", options.num_splits, 0, kMaxTokens);
   if (std::min(options.window_left, options.window_right) < -1) {
     throw ValueError("window_size is (" + std::to_string(options.window_left) + ", " +
                      std::to_string(options.window_right) +
@@ -136,6 +137,7 @@ void ops::describe_sequences(Fields& fields, PackedSequences& sequences) {
 void flash::describe_forward(Fields& fields, FlashAttentionInputs& inputs, FlashAttentionOptions& options,
                              FlashAttentionOutputs& outputs) {
   describe_inputs(fields, inputs, options);
+  fields.option("num_splits", options.num_splits);
   fields.write("out", outputs.out, axes_of(inputs).out, like("q"));
   fields.write("lse", outputs.lse, axes_of(inputs).lse, kFloat32);
 }
@@ -153,6 +155,12 @@ void flash::describe_backward(Fields& fields, FlashAttentionInputs& inputs, Flas
   fields.write("dk", grads.dk, axes.k, like("q"));
   fields.write("dv", grads.dv, axes.v, like("q"));
   fields.write("dsink", grads.dsink, "[H]", like("learnable_sink"));
+}
+
+void flash::check_heads_and_options(const FlashAttentionInputs& inputs,
+                                    const FlashAttentionOptions& options) {
+  check_heads(inputs);
+  check_options(options);
 }
 
 bool flash::is_empty(const FlashAttentionInputs& inputs) {
@@ -180,6 +188,7 @@ FlashAttentionProblem flash::stage_forward(Staging& staging, const FlashAttentio
                                            const FlashAttentionOptions& options,
                                            const FlashAttentionOutputs& outputs) {
   FlashAttentionProblem problem = stage_inputs(staging, inputs, options);
+  problem.num_splits = options.num_splits;
   problem.out = staging.padded_result_rows(batched(outputs.out, inputs));
   problem.lse = staging.contiguous_result(batched(outputs.lse, inputs), DType::kFloat32);
   return problem;

@@ -14,6 +14,9 @@ void describe_backward(Fields& fields, FlashAttentionInputs& inputs, FlashAttent
                        FlashAttentionOutputs& outputs, FlashAttentionOutputGrads& output_grads,
                        FlashAttentionInputGrads& grads);
 
+/// What a description that names the tensors otherwise must still check.
+void check_heads_and_options(const FlashAttentionInputs& inputs, const FlashAttentionOptions& options);
+
 /// Whether the shapes alone tell that no query sees any key.
 bool is_empty(const FlashAttentionInputs& inputs);
 /// These write the results of such a call.

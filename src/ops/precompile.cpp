@@ -43,10 +43,13 @@ std::vector<KernelReport> precompile(DType dtype, const std::string& arch,
 
 std::vector<KernelReport> precompile_flash(ops::DryFlashAttention call, const std::string& arch) {
   call.packed_sequences = 1;
+  call.options.num_splits = 0;
   return precompile(call.dtype, arch, [&](DryRun& run) {
     for (const double scale : {1, -1}) {
       call.options.softmax_scale = scale;
       ops::dry_step(run, call);
+      if (call.selected_keys > 0) continue;
+      for (const int queries : {1, 16}) ops::dry_decoding_step(run, call, queries);
     }
   });
 }

@@ -16,6 +16,7 @@
 #include "problem/limits.hpp"
 #include "problem/score_function.hpp"
 #include "variants/dropout.hpp"
+#include "variants/key_cache.hpp"
 #include "variants/mask_cells.hpp"
 
 namespace foveal::ops {
@@ -47,6 +48,11 @@ struct FlashAttentionProblem {
   std::optional<CheckedExpression> score_mod;
   std::optional<Dropout> dropout;
   std::optional<TensorView> max_logits;  // contiguous fp32 [H], to be raised from -∞; only in a forward
+
+  std::int64_t num_splits = 1;  // the most into which a forward may divide a row's keys; 0 leaves it open
+  /// With it, `k` and `v` are [pages, tokens, Hk, D], and the keys' offsets in `packed` mean nothing. It
+  /// comes only in a forward, with heads of up to 256 channels, and with none of the variants above.
+  std::optional<KeyCacheTables> cache;
 };
 
 /// The gradients of a bias and of the floats that a `score_mod` reads. Each is optional. Those that are

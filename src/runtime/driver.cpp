@@ -51,19 +51,6 @@ DeviceProperties query_properties(Device device) {
           .max_shared_bytes = attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
 }
 
-// Loading code allocates memory, which a strict stream capture, in any thread, may take for a mistake.
-class RelaxedCaptureScope {
- public:
-  RelaxedCaptureScope() { check(driver().cuThreadExchangeStreamCaptureMode(&mode_), "relax stream capture"); }
-  // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
-  ~RelaxedCaptureScope() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
-  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 std::string dotted(int major, int minor) { return std::to_string(major) + "." + std::to_string(minor); }
 std::string cuda_release(int driver_version) {
   return dotted(driver_version / 1000, driver_version % 1000 / 10);

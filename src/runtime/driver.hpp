@@ -66,6 +66,19 @@ void check_loadable(const std::string& nvrtc_version, int driver_version, std::s
 /// The newest CUDA that the driver supports, such as 12080 for 12.8.
 int driver_version();
 
+/// Loading code allocates memory, which a strict stream capture, in any thread, may take for a mistake.
+class RelaxedCaptureScope {
+ public:
+  RelaxedCaptureScope() { check(driver().cuThreadExchangeStreamCaptureMode(&mode_), "relax stream capture"); }
+  // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has loaded the driver
+  ~RelaxedCaptureScope() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
 /// Loads a kernel from a cubin or from PTX, for the life of the process, and allows it all the shared memory
 /// that the device has. The kernel runs in any of the device's contexts. This may be called while a stream is
 /// being captured.

@@ -181,6 +181,24 @@ TEST_P(LaunchPlans, MaskPlanningTakesLittleBesideItsCells) {
   }
 }
 
+TEST_P(LaunchPlans, FewQueries) {
+  for (int head_dim = 32; head_dim <= 256; head_dim += 16) {
+    for (const int value_dim : {8, 128, 144, head_dim, 256}) {
+      for (const int heads : {1, 7, 128}) {
+        for (const int num_splits : {0, 1, 1 << 20}) {
+          const DryFlashAttention call{.dtype = DType::kBFloat16,
+                                       .head_dim = head_dim,
+                                       .value_dim = value_dim,
+                                       .tokens = 1 << 20,
+                                       .heads = heads,
+                                       .options = {.num_splits = num_splits}};
+          EXPECT_LT(check([&](DryRun& run) { ops::dry_decoding_step(run, call, 2); }), 160 * kMiB);
+        }
+      }
+    }
+  }
+}
+
 TEST_P(LaunchPlans, RowwiseOperations) {
   for (const int width : {1, 8, 7168})
     check([&](DryRun& run) { ops::dry_rowwise_steps(run, DType::kBFloat16, width); });

@@ -10,11 +10,10 @@ from harness import BF16, assert_identical, random
 
 def test_the_compute_capability_decides(monkeypatch):
     monkeypatch.delenv("FOVEAL_GPU_BACKEND", raising=False)
-    assert [runtime.gpu_backend(n) for n in (80, 89, 90, 100, 120)] == [
+    assert [runtime.gpu_backend(n) for n in (80, 89, 90, 120)] == [
         "portable",
         "portable",
         "hopper",
-        "portable",
         "portable",
     ]
     with pytest.raises(TypeError, match="such as 90"):
@@ -40,7 +39,7 @@ def test_precompile_covers_alibi(monkeypatch, tmp_path):
     monkeypatch.setenv("FOVEAL_CACHE_DIR", str(tmp_path))
     reports = runtime.precompile_flash_attention(BF16, 32, 32, arch="sm_90a", alibi=True)
     passes = [report for report in reports if "Plan{" in report.name]
-    assert len(passes) == 4 and all("Alibi>" in report.name for report in passes)
+    assert len(passes) == 8 and all("Alibi>" in report.name for report in passes)
     assert not any(report.spill_bytes or report.serialized_wgmma for report in passes)
 
 

@@ -18,6 +18,7 @@ from foveal.cli.bench.results import CaseResult, Measurement, SuiteResult
 from foveal.cli.bench.suites import (
     architectures,
     csa,
+    decode,
     dense,
     growth,
     indexer,
@@ -44,6 +45,8 @@ CASES = [
     dense.Attention(
         "options", (70,), 2, 2, 64, 64, fp16=DEVICE.type == "cuda", window=9, softcap=2.0, sink=0.5
     ),
+    decode.Decoding("step", 2, 200, 4, 2, 64),
+    decode.Decoding("paged", 2, 192, 4, 2, 64, queries=3, page=16),
     overhead.HostTime("host", (16,), 1, 1, 64, 64),
     overhead.FirstCall("first-call", (16,), 1, 1, 64, 64),
     SPARSE,

@@ -90,6 +90,21 @@ def test_block_selection(candidates):
     assert torch.equal(chosen.cpu(), foveal.indexer_topk(*scores, 7, blocks=blocks, candidates=listed))
 
 
+@pytest.mark.parametrize("num_splits", [1, 3])
+@pytest.mark.parametrize("queries", [1, 9])
+def test_decoding(queries, num_splits):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(shape, dtype=BF16) for shape in [(2, queries, 4, 128), *[(20, 48, 1, 128)] * 2])
+    tables = {"cache_seqlens": int32([470, 9], "cpu"), "block_table": torch.randperm(20).int().view(2, 10)}
+
+    def run(device):
+        moved = {name: x.to(device) for name, x in ({"q": q, "k_cache": k, "v_cache": v} | tables).items()}
+        out, lse = foveal.cached_attention(**moved, causal=True, num_splits=num_splits)
+        return on_cpu({"out": out, "lse": lse})
+
+    assert_near(run("cuda"), run("cpu"), BF16)
+
+
 def test_causal_ranges():
     offsets = int32([2, 9, 9, 700, 650, 2900], "cpu")
     moved = foveal.causal_ranges(offsets.cuda(), 3000)

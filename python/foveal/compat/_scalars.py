@@ -50,3 +50,10 @@ def without_negative_sides(sides: tuple[Any, Any]) -> tuple[Any, Any]:
     """Reads each negative side as no limit."""
     left, right = (None if side is None or side < 0 else side for side in sides)
     return left, right
+
+
+def splits(num_splits: Any) -> int:
+    """FlashAttention's `num_splits`, where anything below 1 leaves the choice to the library."""
+    if not isinstance(num_splits, (int, Integral, torch.SymInt)):
+        raise TypeError(f"num_splits must be an integer, got {torch.typename(num_splits)}")
+    return min(max(int(num_splits), 0), 2**20)

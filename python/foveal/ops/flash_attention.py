@@ -1,6 +1,7 @@
 """The operators of flash attention, and the merge of its results on separate keys."""
 
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def refuse_learned_slopes(alibi_slopes: Tensor | None) -> None:
 def _gradients(call: Arguments, results: tuple, result_grads: tuple) -> Grads:
     refuse_learned_slopes(call.alibi_slopes)  # An exported graph calls the operator without the front end.
     (out, lse), (dout, dlse) = results, result_grads
-    return backward.call((out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *call))
+    return backward.call((out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *call[:-1]))
 
 
 def count_pairs(call: Arguments) -> Any:
@@ -76,6 +77,11 @@ def _flops(call: Arguments, _: Any, *, is_backward: bool) -> int:
 forward.flops(partial(_flops, is_backward=False))
 backward.flops(partial(_flops, is_backward=True))
 backward_into.flops(partial(_flops, is_backward=True))
+
+
+@operator("cached_attention(q, k_cache, v_cache, ...) -> (out, lse)")
+def cached(call: Arguments) -> tuple[Tensor, Tensor]:
+    return allocate_results(SimpleNamespace(q=call.q, v=call.v_cache))
 
 
 @operator("merge_attention(total, total_lse, part, part_lse) -> ()")

@@ -1,6 +1,8 @@
 #include "backends/cpu/flash_attention.hpp"
 
 #include <algorithm>
+#include <cstdlib>
+#include <limits>
 
 #include "backends/cpu/attention.hpp"
 #include "problem/offsets.hpp"
@@ -56,6 +58,61 @@ Attention attention_of(const ops::FlashAttentionProblem& problem) {
           .max_logits = data_or_null<float>(problem.max_logits)};
 }
 
+/// The keys or the values of one sequence, as a batch of one. Pages are copied together into `scratch`.
+TensorView cached_rows(const Context& context, const TensorView& cache, const KeyCacheTables& tables,
+                       const CachedKeys& keys, const TensorView& scratch) {
+  if (tables.pages == nullptr)
+    return cache.slice(0, keys.row, keys.row + 1).slice(1, keys.start, keys.start + keys.length);
+  for (int done = 0; done < keys.length;) {
+    const auto [index, first] = std::div(keys.start + done, tables.page_tokens);
+    const int count = std::min(tables.page_tokens - first, keys.length - done);
+    const TensorView page = cache.select(0, tables.page_of(tables.entry(keys.row, index)));
+    runtime::copy(context, page.slice(0, first, first + count), scratch.slice(0, done, done + count));
+    done += count;
+  }
+  return scratch.slice(0, 0, keys.length).unsqueeze(0);
+}
+
+/// Takes one sequence after another.
+void attend_to_cache(const Context& context, const ops::FlashAttentionProblem& problem,
+                     const KeyCacheTables& tables) {
+  const auto& packed = problem.packed;
+  const int sequences = static_cast<int>(packed ? packed->cu_seqlens_q.size(0) - 1 : problem.q.size(0));
+  int longest = 0;
+  for (int sequence = 0; tables.pages != nullptr && sequence < sequences; ++sequence)
+    longest = std::max(longest, tables.keys_of(sequence).length);
+  const auto scratch_for = [&](const TensorView& cache) {
+    return runtime::allocate_scratch(context, {longest, cache.size(2), cache.size(3)}, cache.dtype(),
+                                     cache.device());
+  };
+  const Tensor k = scratch_for(problem.k);
+  const Tensor v = scratch_for(problem.v);
+  if (packed) {  // for the tokens outside every sequence
+    runtime::fill(context, problem.out, 0);
+    runtime::fill(context, problem.lse, -std::numeric_limits<double>::infinity());
+  }
+
+  builtin::SequenceWalk walk(ops::query_offsets(packed, problem.q.size(1)));
+  ops::FlashAttentionProblem one = problem;
+  one.packed.reset();
+  for (int sequence = 0; sequence < sequences; ++sequence) {
+    const builtin::TokenSpan tokens = packed ? walk.next() : builtin::SequenceWalk(walk).next();
+    if (tokens.begin == tokens.end) continue;
+    const auto own = [&](const TensorView& tensor, int token_axis) {
+      const int batch = packed ? 0 : sequence;
+      return tensor.slice(0, batch, batch + 1).slice(token_axis, tokens.begin, tokens.end);
+    };
+    one.q = own(problem.q, 1);
+    one.out = own(problem.out, 1);
+    one.lse = own(problem.lse, 2);
+    one.k = cached_rows(context, problem.k, tables, tables.keys_of(sequence), k);
+    one.v = cached_rows(context, problem.v, tables, tables.keys_of(sequence), v);
+    Attention attention = attention_of(one);
+    for (TokenKeys& token : attention.tokens) token.sequence = sequence;
+    attend(context, attention);
+  }
+}
+
 // The fp32 table, zero at first, in which a gradient [B,S,H,D] is summed: the gradient itself, if it is fp32.
 class GradientTable {
  public:
@@ -103,6 +160,7 @@ class GradientTable {
 }  // namespace
 
 void flash_attention_forward(const Context& context, const ops::FlashAttentionProblem& problem) {
+  if (problem.cache) return attend_to_cache(context, problem, *problem.cache);
   attend(context, attention_of(problem));
 }
 

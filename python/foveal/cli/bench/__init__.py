@@ -12,6 +12,7 @@ SUITES = (
     "dense",
     "shapes",
     "architectures",
+    "decode",
     "masks",
     "scores",
     "overhead",

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from foveal import flash_attention
-from foveal.compat._scalars import flag, number, window_sides, without_negative_sides
+from foveal.compat._scalars import flag, number, splits, window_sides, without_negative_sides
 from foveal.compat.flash_attn._attend import ordinary
-from foveal.compat.flash_attn._cache import Cache, Rotation, gather_pages
+from foveal.compat.flash_attn._cache import Cache, Rotation, attend_to_pages, gather_pages
 from foveal.compat.flash_attn._install import install
 from foveal.compat.flash_attn._passes import marked
 from foveal.compat.flash_attn._sequences import Sequences
@@ -69,6 +69,18 @@ def _attend(
     if not return_attn_probs:
         return out
     return out, marked(lse), None  # FlashAttention's third result, for testing dropout, is not given.
+
+
+def _inference_options(
+    softmax_scale: Any, causal: Any, window_size: WindowSize, softcap: Any, alibi_slopes: Tensor | None
+) -> tuple[tuple[Any, Any], dict[str, Any]]:
+    """The window with `causal` applied, and the rest by name."""
+    left, right = without_negative_sides(window_sides(window_size))
+    return (left, 0 if flag("causal", causal) else right), {
+        "softmax_scale": number("softmax_scale", softmax_scale),
+        "softcap": max(number("softcap", softcap), 0.0),
+        "alibi_slopes": alibi_slopes,
+    }
 
 
 def flash_attn_func(
@@ -144,11 +156,16 @@ def flash_attn_varlen_func(
 ) -> Tensor | tuple[Tensor, Tensor, None]:
     """Attention on packed sequences: q [Tq, H, D] and k, v [Tk, Hk, D].
 
-    With `block_table`, k and v are [pages, page size, Hk, D], and each call copies the pages that it names.
+    With `block_table`, k and v are [pages, page size, Hk, D]. Few queries without gradients or dropout read
+    them in place, and other calls copy the pages that it names.
     """
     used = None
     if block_table is not None:
         used = cu_seqlens_k.diff()
+        if dropout_p == 0:
+            window, scores = _inference_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+            if found := attend_to_pages((q, k, v), block_table, used, cu_seqlens_q, window, scores):
+                return (found[0], marked(found[1]), None) if return_attn_probs else found[0]
         k, v = gather_pages("block_table", block_table, k, v, used)
         k, v, cu_seqlens_k = k.flatten(0, 1), v.flatten(0, 1), Sequences.of("k", k, None, None).offsets
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
@@ -222,11 +239,9 @@ def flash_attn_with_kvcache(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Appends `k` and `v` to a cache, in place, and attends to it. There is no backward.
 
-    It runs the kernels of training, and gives their bits whatever `num_splits` is. It never waits for the
-    GPU. A length, a row or a page outside the cache fails an assertion on the device.
-
-    **Each call copies the rows that `cache_batch_idx` selects, and all the pages that `block_table` names.**
-    Other caches are read in place, unless the lengths differ and the first two axes cannot be viewed as one.
+    It never waits for the GPU. A length, a row or a page outside the cache fails an assertion on the device.
+    A step of decoding reads the cache in place. A long prompt runs on the kernels of training, for which the
+    rows of `cache_batch_idx` and the pages of `block_table` are copied; so do heads above 256.
 
     Args:
         q: [B, Sq, H, D].
@@ -241,6 +256,8 @@ def flash_attn_with_kvcache(
         cache_leftpad: int32 [B], the position of each sequence's first key.
         block_table: int32 [B, n], each sequence's pages. Entries past its length may hold anything.
         rotary_interleaved: Rotates the channels (2i, 2i + 1), and otherwise (i, i + R / 2).
+        num_splits: The most CTAs that may divide a query's keys on a GPU; 0 chooses for speed. **Only with 1
+            are the bits those of training.**
 
     Returns:
         out [B, Sq, H, D], or with `return_softmax_lse` also the LSE [B, H, Sq], which is +inf without keys.
@@ -253,20 +270,18 @@ def flash_attn_with_kvcache(
         q, k, v = torch.randn(3, 2, 9, 4, 32).unbind()
         caches = torch.zeros(2, 2, 64, 4, 32).unbind()
         flash_attn_with_kvcache(q[:, :8], *caches, k[:, :8], v[:, :8], cache_seqlens=0, causal=True)
-        step = flash_attn_with_kvcache(q[:, 8:], *caches, k[:, 8:], v[:, 8:], cache_seqlens=8, causal=True)
+        step = flash_attn_with_kvcache(q[:, 8:], *caches, k[:, 8:], v[:, 8:], cache_seqlens=8, num_splits=1)
         assert torch.equal(step, flash_attn_func(q, k, v, causal=True)[:, 8:])
         ```
     """
-    left, right = without_negative_sides(window_sides(window_size))
-    window = left, 0 if flag("causal", causal) else right
-    options = {
-        "softmax_scale": number("softmax_scale", softmax_scale),
-        "softcap": max(number("softcap", softcap), 0.0),
-        "alibi_slopes": alibi_slopes,
-        "return_lse": True,
-    }
+    window, options = _inference_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"num_splits": splits(num_splits), "return_lse": True}
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     rotation = Rotation(rotary_cos, rotary_sin, rotary_interleaved, moves_queries=window != (None, None))
     with torch.no_grad():
-        out, lse = ordinary(*cache.step(q, k, v, rotation), window, options)
+        q = cache.step(q, k, v, rotation)
+        if cache.suits(q, None):
+            out, lse = cache.attend(q, None, window, options)
+        else:
+            out, lse = ordinary(*cache.as_sequences(q, None), window, options)
     return (out, marked(lse)) if return_softmax_lse else out

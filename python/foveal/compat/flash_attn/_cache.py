@@ -1,4 +1,7 @@
-"""FlashAttention's key-value caches, as sequences for the packed kernels. Nothing here waits for the GPU."""
+"""FlashAttention's key-value caches. Nothing here waits for the GPU.
+
+Few queries read a cache in place. Many are faster on the kernels of training, even if those need a copy.
+"""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -10,7 +13,12 @@ from torch.nn.functional import pad
 
 from foveal.compat.flash_attn._sequences import Sequences
 from foveal.compat.flash_attn.rotary import check_tables, rotate
+from foveal.decoding import cached_attention
 from foveal.torch_internals import assert_on_device
+
+_WIDEST_HEAD = 256  # of `cached_attention`
+_FEW_QUERIES = 32  # in an average sequence
+_ROWS_WORTH_A_COPY = 512  # pairs of a query and a head, for each key head
 
 
 class Rotation(NamedTuple):
@@ -69,6 +77,31 @@ def gather_pages(
     return _gather(table, k, v)
 
 
+def _batch_of(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
+    return q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+
+
+def attend_to_pages(
+    qkv: tuple[Tensor, Tensor, Tensor],
+    table: Tensor,
+    lengths: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    window: tuple[Any, Any],
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor] | None:
+    """For the functions of training. It returns None if the call needs `gather_pages` instead."""
+    q, k, v = qkv
+    floats = *qkv, *options.values()
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in floats):
+        return None
+    _check_caches(k, v)
+    cache = Cache(k, v, lengths, None, None, table)
+    if not isinstance(q, Tensor) or q.dim() < 3 or not cache.suits(q, cu_seqlens_q):
+        return None
+    cache.step(q, None, None, Rotation(None, None, False, False), cu_seqlens_q)
+    return cache.attend(q, cu_seqlens_q, window, options)
+
+
 @dataclass
 class Cache:
     """The caller's tensors, by FlashAttention-2's names."""
@@ -88,12 +121,12 @@ class Cache:
         rotation: Rotation,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_k_new: Tensor | None = None,
-    ) -> tuple[dict[str, Tensor], tuple]:
-        """Rotates, appends `k` and `v`, and returns the tensors to attend with and their packing."""
+    ) -> Tensor:
+        """Rotates, appends `k` and `v`, and returns the queries. `cache_seqlens` then counts the new keys."""
         if not isinstance(q, Tensor):
             raise TypeError(f"q must be a tensor, got {torch.typename(q)}")
-        queries = Sequences.of("q", q, cu_seqlens_q, None)
-        batch = queries.offsets.shape[0] - 1
+        Sequences.check("q", q, cu_seqlens_q, None)
+        batch = _batch_of(q, cu_seqlens_q)
         self._check(q, batch)
         if self.block_table is not None and self.cache_batch_idx is not None:
             self.block_table, self.cache_batch_idx = self.block_table[self.cache_batch_idx], None
@@ -114,13 +147,47 @@ class Cache:
                 if rotation.starts is not None:
                     _check_ints("rotary_seqlens", rotation.starts, 1, batch, q.device)
                 starts = firsts if rotation.starts is None else rotation.starts
-                owner, step = queries.places()
+                owner, step = Sequences.of("q", q, cu_seqlens_q, None).places()
                 at_q, at_k = starts[owner] + step * rotation.moves_queries, starts[sequence] + index
                 q = rotate(q, cos[at_q], sin[at_q], rotation.interleaved)
                 k = rotate(k, cos[at_k], sin[at_k], rotation.interleaved)
             self._write(sequence, firsts[sequence] + index, k, v)
-        k, v, offsets, used = self._read(lengths, batch)
+        self.cache_seqlens = lengths
+        return q
+
+    def suits(self, q: Tensor, cu_seqlens_q: Tensor | None) -> bool:
+        """Whether `attend` is the better way for these queries. The other is `as_sequences`."""
+        if max(self.k.shape[3], self.v.shape[3]) > _WIDEST_HEAD:
+            return False
+        batch, tokens = _batch_of(q, cu_seqlens_q), q.shape[:-2].numel()
+        if self.block_table is None and self.cache_batch_idx is None:
+            return not self._is_dense() and tokens <= _FEW_QUERIES * batch
+        return (
+            tokens <= max(_FEW_QUERIES, _ROWS_WORTH_A_COPY * self.k.shape[2] // max(q.shape[-2], 1)) * batch
+        )
+
+    def attend(
+        self, q: Tensor, cu_seqlens_q: Tensor | None, window: tuple[Any, Any], options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """After `step`. The options are those of `flash_attn_func`."""
+        return cached_attention(
+            *(q, self.k, self.v),
+            cache_seqlens=self._per_sequence(self.cache_seqlens, _batch_of(q, cu_seqlens_q)),
+            cache_leftpad=self.cache_leftpad,
+            cache_batch_idx=self.cache_batch_idx,
+            block_table=self.block_table,
+            cu_seqlens_q=cu_seqlens_q,
+            window_size=window,
+            **{name: x for name, x in options.items() if name not in ("deterministic", "return_lse")},
+        )
+
+    def as_sequences(self, q: Tensor, cu_seqlens_q: Tensor | None) -> tuple[dict[str, Tensor], tuple]:
+        """After `step`: the tensors for the kernels of training, and their packing."""
+        k, v, offsets, used = self._read(self.cache_seqlens, _batch_of(q, cu_seqlens_q))
         return {"q": q, "k": k, "v": v}, (cu_seqlens_q, None, offsets, used)
+
+    def _is_dense(self) -> bool:
+        return not isinstance(self.cache_seqlens, Tensor) and self.cache_leftpad is None
 
     @property
     def capacity(self) -> int:
@@ -200,7 +267,7 @@ class Cache:
             k, v = _gather(self.block_table, k, v)
         elif self.cache_batch_idx is None:
             k, v = k[:batch], v[:batch]
-        is_dense = not isinstance(lengths, Tensor) and self.cache_leftpad is None
+        is_dense = self._is_dense()
         if is_dense:
             k, v = k[:, :lengths], v[:, :lengths]
         if self.cache_batch_idx is not None:  # Offsets can neither go back nor name a row twice.

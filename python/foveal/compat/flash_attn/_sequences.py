@@ -15,8 +15,8 @@ class Sequences:
     offsets: Tensor  # int32 [B + 1]
     used: Tensor | None  # int32 [B]: only so many leading tokens of each sequence count
 
-    @classmethod
-    def of(cls, side: str, tensor: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None) -> "Sequences":
+    @staticmethod
+    def check(side: str, tensor: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None) -> None:
         """`side` is "q" or "k", and `tensor` one of that side's."""
         if tensor.dim() != (4 if cu_seqlens is None else 3):
             raise ValueError(
@@ -30,6 +30,10 @@ class Sequences:
                 raise TypeError(f"{name} must be an int32 tensor of one dimension")
             if given.device != tensor.device:
                 raise ValueError(f"{name} is on {given.device}, but must be on {tensor.device}")
+
+    @classmethod
+    def of(cls, side: str, tensor: Tensor, cu_seqlens: Tensor | None, seqused: Tensor | None) -> "Sequences":
+        cls.check(side, tensor, cu_seqlens, seqused)
         axes = tuple(tensor.shape[:-2])
         if cu_seqlens is None:
             cu_seqlens = torch.arange(axes[0] + 1, dtype=torch.int32, device=tensor.device) * axes[1]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.compat._scalars import flag, number, window_sides, without_negative_sides
+from foveal.compat._scalars import flag, number, splits, window_sides, without_negative_sides
 from foveal.compat.flash_attn._attend import combine, latent, ordinary
-from foveal.compat.flash_attn._cache import gather_pages
+from foveal.compat.flash_attn._cache import attend_to_pages, gather_pages
 
 __all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
 
@@ -63,6 +63,7 @@ def flash_attn_func(
         window_size=window_size,
         learnable_sink=learnable_sink,
         softcap=softcap,
+        num_splits=num_splits,
         deterministic=deterministic,
         score_mod=score_mod,
         mask_mod=mask_mod,
@@ -113,7 +114,7 @@ def flash_attn_varlen_func(
 
     The queries are [Tq, H, D] with `cu_seqlens_q` and [B, Sq, H, D] without, and the keys likewise. `lse` is
     None unless `return_lse` is set or an input requires a gradient. With `page_table`, the keys are
-    [pages, page size, Hk, D], and each call copies the pages that the table names.
+    [pages, page size, Hk, D]. Few queries without gradients read them in place; other calls copy them.
     """
     _refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod)
     _refuse(block_sparse_tensors=block_sparse_tensors, scales=scales)
@@ -125,12 +126,6 @@ def flash_attn_varlen_func(
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-
-    if page_table is not None:
-        if cu_seqlens_k is not None:
-            raise ValueError("with page_table, cu_seqlens_k must be None; seqused_k gives the lengths")
-        pages = gather_pages("page_table", page_table, tensors.get("k", v), v, seqused_k)
-        tensors |= {name: x for name, x in zip("kv", pages, strict=True) if name in tensors}
 
     causal, softcap = flag("causal", causal), number("softcap", softcap) or 0.0
     window = _window(window_size, causal)
@@ -144,7 +139,21 @@ def flash_attn_varlen_func(
     if qv is None:
         if gather_kv_indices is not None:
             raise ValueError("gather_kv_indices needs qv: only latent attention takes selected keys")
-        out, lse = ordinary(tensors, packing, window, options | {"softcap": softcap})
+        options |= {"softcap": softcap, "num_splits": splits(num_splits)}
+
+    found = None
+    if page_table is not None:
+        if cu_seqlens_k is not None:
+            raise ValueError("with page_table, cu_seqlens_k must be None; seqused_k gives the lengths")
+        if qv is None and seqused_q is None and window == without_negative_sides(window):
+            qkv = tensors["q"], tensors["k"], v
+            found = attend_to_pages(qkv, page_table, seqused_k, cu_seqlens_q, window, options)
+        if found is None:
+            pages = gather_pages("page_table", page_table, tensors.get("k", v), v, seqused_k)
+            tensors |= {name: x for name, x in zip("kv", pages, strict=True) if name in tensors}
+
+    if qv is None:
+        out, lse = found or ordinary(tensors, packing, window, options)
     else:
         if softcap or window not in ((None, None), (None, 0)):
             raise ValueError("with qv there is no softcap and no window_size, as in FlashAttention-4")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.compat._scalars import flag, number, window_sides, without_negative_sides
+from foveal.compat._scalars import flag, number, splits, window_sides, without_negative_sides
 from foveal.compat.flash_attn._attend import combine, latent, ordinary
 from foveal.compat.flash_attn._cache import Cache, Rotation
 from foveal.compat.flash_attn._sequences import split_qkv
@@ -35,6 +35,7 @@ class _Options:
         attention_chunk: Any,
         softcap: Any,
         deterministic: Any = False,
+        num_splits: Any = 1,
     ) -> None:
         if any(descale is not None for descale in descales):
             raise ValueError("q_descale, k_descale and v_descale must be None: foveal has no FP8 attention")
@@ -45,6 +46,7 @@ class _Options:
         left, right = without_negative_sides(window_sides(window_size))
         self.window = left, 0 if flag("causal", causal) else right
         self.softcap = max(number("softcap", softcap), 0.0)
+        self.num_splits = splits(num_splits)
         self.common = {
             "softmax_scale": number("softmax_scale", softmax_scale),
             "deterministic": flag("deterministic", deterministic),
@@ -62,7 +64,10 @@ class _Options:
             if q.shape[-1] + v.shape[-1] > _WIDEST_HEAD:
                 return self._attend_latent(tensors | {"qv": qv}, packing)
             tensors = {"q": torch.cat([q, qv], -1), "k": torch.cat([k, v], -1), "v": v}
-        return ordinary(tensors, packing, self.window, self.common | {"softcap": self.softcap}, self.chunk)
+        return ordinary(tensors, packing, self.window, self.of_flash_attention(), self.chunk)
+
+    def of_flash_attention(self) -> dict[str, Any]:
+        return self.common | {"softcap": self.softcap, "num_splits": self.num_splits}
 
     def _attend_latent(self, tensors: dict[str, Tensor], packing: tuple) -> tuple[Tensor, Tensor]:
         if self.softcap or self.chunk or self.window not in ((None, None), (None, 0)):
@@ -99,7 +104,7 @@ def flash_attn_func(
     own key. With `qv` [B, Sq, H, Dv], the scores are q·k + qv·v. `return_attn_probs` adds the LSE [B, H, Sq].
     """
     scores = softmax_scale, causal, window_size, attention_chunk, softcap
-    options = _Options((q_descale, k_descale, v_descale), *scores, deterministic)
+    options = _Options((q_descale, k_descale, v_descale), *scores, deterministic, num_splits)
     out, lse = options.attend({"q": q, "k": k, "v": v}, qv, (None,) * 4)
     return (out, lse) if return_attn_probs else out
 
@@ -154,7 +159,7 @@ def flash_attn_varlen_func(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """As `flash_attn_func`, on packed sequences: q [Tq, H, D] and k, v [Tk, Hk, D]. The LSE is [H, Tq]."""
     scores = softmax_scale, causal, window_size, attention_chunk, softcap
-    options = _Options((q_descale, k_descale, v_descale), *scores, deterministic)
+    options = _Options((q_descale, k_descale, v_descale), *scores, deterministic, num_splits)
     packing = cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k
     out, lse = options.attend({"q": q, "k": k, "v": v}, qv, packing)
     return (out, lse) if return_attn_probs else out
@@ -199,19 +204,24 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """As FlashAttention-2's function of this name. It copies the same caches, and with `qv` any cache.
+    """As FlashAttention-2's function of this name. With `qv` it copies any cache.
 
+    With `attention_chunk` it runs as for a long prompt.
     With `cu_seqlens_q` the queries are packed, and with `cu_seqlens_k_new` so are `k` and `v`.
     `rotary_seqlens`, int32 [B], replaces `cache_seqlens` as the first position of the rotation.
     """
     scores = softmax_scale, causal, window_size, attention_chunk, softcap
-    options = _Options((q_descale, k_descale, v_descale), *scores)
+    options = _Options((q_descale, k_descale, v_descale), *scores, num_splits=num_splits)
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
     moves_queries = options.window != (None, None) or options.chunk > 0
     rotation = Rotation(rotary_cos, rotary_sin, rotary_interleaved, moves_queries, rotary_seqlens)
     with torch.no_grad():
-        tensors, packing = cache.step(q, k, v, rotation, cu_seqlens_q, cu_seqlens_k_new)
-        out, lse = options.attend(tensors, qv, packing)
+        q = cache.step(q, k, v, rotation, cu_seqlens_q, cu_seqlens_k_new)
+        if qv is None and not options.chunk and cache.suits(q, cu_seqlens_q):
+            out, lse = cache.attend(q, cu_seqlens_q, options.window, options.of_flash_attention())
+        else:
+            tensors, packing = cache.as_sequences(q, cu_seqlens_q)
+            out, lse = options.attend(tensors, qv, packing)
     return (out, lse) if return_softmax_lse else out
 
 

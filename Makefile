@@ -15,6 +15,7 @@
 #   make newest-pytorch       the Python tests on the newest PyTorch, in an environment of its own; ARGS go to pytest
 #   make newest-pytorch-hooks the part of that which CI runs: the tests of what relies on PyTorch's internals
 #   make newest-transformers  the tests of the sparse models on the newest transformers, which has all of them
+#   make torchtitan           torchtitan's trainer on foveal, in an environment of its own
 #   make sanitize             the C++ tests under AddressSanitizer and UBSan
 #   make sanitize-threads     the C++ tests under ThreadSanitizer
 #   make sanitize-gpu         every GPU kernel under compute-sanitizer; or `make memcheck`, `synccheck` or `racecheck`
@@ -47,7 +48,7 @@ parallel_pytest = $(BIN)/pytest -q --numprocesses $(JOBS) --maxprocesses 4
 .PHONY: demo test test-long lint format kernels packages sanitize sanitize-threads sanitize-gpu install-matrix
 .PHONY: oldest-tvm-ffi transformers-matrix transformers-sweep memcheck synccheck racecheck library library-with-tests googletest compiler clean
 .PHONY: newest-transformers newest-pytorch newest-pytorch-hooks newest-environment
-.PHONY: cuda-12 wheel all-kernels docs simulate simulator
+.PHONY: torchtitan cuda-12 wheel all-kernels docs simulate simulator
 .NOTPARALLEL:
 
 demo: library
@@ -138,6 +139,12 @@ newest-environment: $(VENV)/installed
 newest-pytorch: library newest-environment
 	$(newest_install) --requirements pyproject.toml --extra transformers peft attn-gym
 	$(newest_pytest) $(ARGS)
+
+# It holds huggingface-hub below what the newest transformers needs.
+torchtitan: NEWEST = $(abspath $(BUILD))/torchtitan
+torchtitan: library newest-environment
+	$(newest_install) --requirements pyproject.toml --extra torchtitan
+	$(newest_pytest) tests/python/test_torchtitan.py
 
 newest-pytorch-hooks: library newest-environment
 	$(newest_pytest) $(addprefix tests/python/test_,torch_internals.py linear.py delay_loops.py)

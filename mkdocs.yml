@@ -25,6 +25,7 @@ nav:
       - guides/distributed.md
       - guides/parallelism.md
       - guides/megatron.md
+      - guides/torchtitan.md
       - guides/troubleshooting.md
   - Reference:
       - reference/attention.md

@@ -174,6 +174,28 @@ TEST(IndexerTopk, TakesRangesOfAnyLength) {
   EXPECT_EQ(call.select(8), Reference(call).select(8));
 }
 
+TEST(IndexerTopk, RanksBlocksByTheirBestKey) {
+  Call call(1, 9);
+  call.options.relu = false;
+  call.starts = ints({1});
+  fill(call.index_q, 1);
+  fill(call.weights, 1);
+  const Values scores{9, 0, 3, 1, 1, -2, 4, -1, 2};
+  for (std::int64_t key = 0; key < 9; ++key) fill(call.index_k.select(0, key), scores[key]);
+  const auto select = [&](std::int64_t block_size, std::int64_t topk) {
+    const Tensor chosen = dirty({1, topk}, DType::kInt32);
+    indexer_block_topk(call.context, call.inputs(), call.keys(), call.options, block_size, chosen);
+    return values_of(chosen);
+  };
+  EXPECT_THAT(select(3, 2), ElementsAre(0, 1));
+  EXPECT_THAT(select(2, 3), ElementsAre(0, 2, 3));
+  EXPECT_THAT(select(5, 3), ElementsAre(0, 1, -1));
+
+  call.indices = tensor_of({-1, 99, 5, 7, 6, 1, -1}, {1, 7}, DType::kInt32);
+  EXPECT_THAT(select(2, 2), ElementsAre(1, 2));
+  EXPECT_THAT(select(1, 2), ElementsAre(4, 5));
+}
+
 TEST(IndexerTopk, RanksNanFirst) {
   const Call call(1, 9);
   fill(call.weights, 0);

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import csa_cases
+from foveal import Blocks
 from foveal.cli import main
 from foveal.cli.bench import plan, runner, table, timing
 from foveal.cli.bench.accuracy import relative_error
@@ -17,6 +18,7 @@ from foveal.cli.bench.case import Implementation
 from foveal.cli.bench.results import CaseResult, Measurement, SuiteResult
 from foveal.cli.bench.suites import (
     architectures,
+    blocks,
     csa,
     decode,
     dense,
@@ -54,6 +56,10 @@ CASES = [
     mla.LatentAttention("causal", 16, 50, queries=40, slots=None, width=160, value_dim=128),
     sparse.BlockSparse("blocks", 90, 8, 2, 64, slots=5, block_size=4),
     TOPK,
+    blocks.Selection("pooled", 72, Blocks(4, pooled=True, tail=True), 5, (1, 4, 32)),
+    blocks.Selection("two-level", 72, Blocks(first=1, last=2, candidate_size=4), 9, (1, 4, 32), candidates=5),
+    blocks.Loss("pooled-loss", 72, Blocks(4, pooled=True, tail=True), 5, (1, 4, 32), heads=(4, 2, 160)),
+    blocks.Loss("maxima-loss", 72, Blocks(8, last=1), 3, (2, 1, 32), False, heads=(4, 2, 160)),
     indexer.Selection("topk-long", 70, 70, 4, 32, long=True, topk=20),
     indexer.Loss("sparse-loss", 40, 90, 4, 32, slots=24, heads=16, width=160),
     indexer.Loss("dense-loss", 40, 50, 4, 32, slots=None, heads=16, width=160),

@@ -1,13 +1,19 @@
 """`foveal.hf.patch` on the described sparse models, against the eager attention of `transformers`."""
 
+import copy
 import inspect
 import pickle
+from functools import partial
 from unittest import mock
 
 import peft
 import pytest
 import torch
+import transformers
+from torch import distributed
 from torch._subclasses import FakeTensorMode
+from torch.distributed.fsdp import fully_shard
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import foveal
 from foveal.integrations.hf import indexers
@@ -15,6 +21,7 @@ from harness import BF16, FP32, assert_identical, usual_dtype
 from hf_cases import (
     LENGTH,
     PACKINGS,
+    VOCABULARY,
     assert_as_eager,
     compare,
     compare_generation,
@@ -33,6 +40,7 @@ from hf_sparse_cases import (
     thrice,
     without_selection,
 )
+from ranks import run_on_ranks
 
 long = pytest.mark.long
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -82,6 +90,37 @@ def test_a_gpu_selects_nearly_as_the_cpu_does(gpu, name):
             model(tokens.to(device), attention_mask=real.to(device))
         firsts.append(next(iter(selections.values())).cpu())
     assert (firsts[0] == firsts[1]).all(-1).float().mean() > 0.8
+
+
+LATENT_SIZES = {"kv_lora_rank": 512, "index_n_heads": 32, "index_head_dim": 128, "index_topk": 512}
+ROTATED = {"qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 128}
+REAL_SIZES = {
+    "glm5_next": LATENT_SIZES | {"qk_nope_head_dim": 256, "v_head_dim": 256, "index_kpool": 16},
+    "hy_v4": LATENT_SIZES | ROTATED,
+    "kolibri1_1": {"head_dim": 128, "index_topk": 256, "index_pool_size": 512, "index_compression": 16},
+    "minimax_m3_vl": {
+        "head_dim": 128,
+        "index_head_dim": 128,
+        "index_block_size": 128,
+        "index_topk_blocks": 4,
+    },
+    "mistral_large4": LATENT_SIZES | ROTATED,
+    "qwen4_exp": {
+        "head_dim": 256,
+        "indexer_head_dim": 256,
+        "indexer_budget": 512,
+        "indexer_compress_ratio": 4,
+    },
+}
+
+
+@long
+@every_kind
+def test_real_head_sizes(gpu, name):
+    model = make_model(name, gpu, **REAL_SIZES[name], initializer_range=0.05)
+    models = foveal.hf.patch(copy.deepcopy(model)), copy.deepcopy(model).float(), model
+    tokens = torch.randint(1, VOCABULARY, (2, 1500), device=gpu)
+    compare(models, gpu, lambda model: model(tokens, use_cache=False).logits)
 
 
 @every_model
@@ -356,6 +395,63 @@ def test_compile(compiler, name, fullgraph):
     torch.testing.assert_close(actual, trained(model, batch))
 
 
+@long
+@pytest.mark.parametrize("name", ["glm5_next", "minimax_m3_vl", "qwen4_exp"])
+def test_a_packed_and_checkpointed_step_compiles_into_one_graph(compiler, name):
+    separates_documents(name)
+    model, batch = with_loss(name).train(), labelled("none")
+    batch = batch | {"attention_mask": None, "position_ids": torch.arange(LENGTH).repeat(2, 1) % 13}
+    model.set_experts_implementation("batched_mm")
+    model.gradient_checkpointing_enable()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    actual = {path.removeprefix("_orig_mod."): x for path, x in trained(compiled, batch).items()}
+    torch.testing.assert_close(actual, trained(model, batch))
+
+
+def sharded_step(device, name):
+    """Rank 0 has nothing but padding."""
+    model, batch = with_loss(name, device), labelled("right", device) | {"num_items_in_batch": 29}
+    expected = {path: x / 2 for path, x in trained(model, batch).items() if path != "loss"}
+    model.zero_grad()
+    for part in (*model.get_decoder().layers, model):
+        fully_shard(part, mesh=distributed.init_device_mesh(device, (2,)))
+    rows = slice(0, 2) if distributed.get_rank() else slice(2, 3)
+    actual = trained(model, {key: x[rows] if torch.is_tensor(x) else x for key, x in batch.items()})
+    torch.testing.assert_close({path: actual[path].full_tensor() for path in expected}, expected)
+
+
+@long
+def test_fsdp():
+    names = [name for name in KINDS if name in CONFIG_MAPPING_NAMES]
+    run_on_ranks({name: partial(sharded_step, name=name) for name in names}, 2, "cpu")
+
+
+@pytest.mark.parametrize("name", ["glm5_next", "qwen4_exp"])
+def test_peft_trains_a_copy_of_the_indexer(name):
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["indexer"])
+    model = peft.get_peft_model(with_loss(name), config)
+    grads = trained(model, labelled())
+    copies = [path for path, _ in model.named_parameters() if "modules_to_save" in path]
+    assert copies and all(grads[path].any() for path in copies)
+
+
+def test_images_pass_through_a_patched_multimodal_model():
+    tower = {"depth": 1, "hidden_size": 16, "num_heads": 1, "intermediate_size": 16, "out_hidden_size": 32}
+    tower |= {"patch_size": 2, "temporal_patch_size": 1, "num_position_embeddings": 16}
+    text = make_model("qwen4_exp").config.to_dict()
+    config = transformers.AutoConfig.for_model(
+        "qwen4_exp", text_config=text, vision_config=tower, image_token_id=63
+    )
+    eager = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
+    tokens = torch.randint(1, 63, (2, LENGTH)).index_fill(1, torch.arange(5, 11), 63)
+    images = {"pixel_values": torch.randn(48, 12), "image_grid_thw": torch.tensor([[1, 4, 6]] * 2)}
+    compare(
+        thrice(eager),
+        "cpu",
+        lambda model: model(tokens, mm_token_type_ids=(tokens == 63).int(), **images).logits,
+    )
+
+
 @every_kind
 def test_a_batch_of_only_padding(name):
     model, batch = with_loss(name), labelled("none")
@@ -393,6 +489,13 @@ def test_what_cannot_be_run_is_refused_by_name(name, config, options, reason):
     with pytest.raises(ValueError, match=reason):
         foveal.hf.patch(model, **options)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_heads_that_are_divided_among_ranks_are_refused():
+    model = foveal.hf.patch(make_model("qwen4_exp"))
+    model.model.layers[0].self_attn.q_proj = torch.nn.Linear(32, 2 * 2 * 32)
+    with pytest.raises(ValueError, match="tensor parallelism"):
+        model(make_batch("none", "cpu")[0])
 
 
 def test_heads_that_no_gpu_kernel_takes_are_refused():

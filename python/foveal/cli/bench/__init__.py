@@ -19,6 +19,7 @@ SUITES = (
     "mla",
     "sparse",
     "indexer",
+    "blocks",
     "layer",
     "csa",
     "model",

@@ -13,6 +13,7 @@ from foveal.blocks import Blocks
 from foveal.flash_attention import flash_attn_varlen_func
 from foveal.indexer import indexer_loss
 from foveal.integrations.hf.internals import model_function, pairs_neighbours
+from foveal.integrations.hf.refusals import refuse
 from foveal.integrations.hf.tokens import Tokens, rotate
 from foveal.integrations.hf.weights import check_linear, linear_weight
 from foveal.layers import IndexerOperands, Keys, Scores, expand_blocks, latent_attention, latent_indexer_loss
@@ -165,7 +166,9 @@ class Grouped:
         return position_embeddings[0].shape[-1] if self.rotates else 0
 
     def queries(self, module: Any, tokens: Tokens) -> Queries:
-        q, gate = module.q_proj(tokens.hidden).unflatten(1, (module.config.num_attention_heads, -1)), None
+        q, gate = module.q_proj(tokens.hidden).unflatten(1, (-1, module.head_dim * (1 + self.gated))), None
+        if q.shape[1] != module.config.num_attention_heads:  # The indexer would miss the other ranks' heads.
+            refuse("tensor parallelism of a patched model's attention: leave it out of the tp_plan")
         if self.gated:
             q, gate = q.chunk(2, 2)
         return Queries(rotate(tokens.through(module.q_norm, q), tokens.rotation), gate, tokens.hidden)

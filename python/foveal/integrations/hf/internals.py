@@ -46,8 +46,11 @@ def model_function(module: nn.Module, name: str) -> Any:
 
 
 def pairs_neighbours(module: nn.Module) -> bool:
-    """Whether a latent attention's RoPE is interleaved. Hy4's is since 5.25, with no option that tells."""
-    return model_function(module, "apply_rotary_pos_emb_interleave") is not None
+    """Whether a latent attention's RoPE is interleaved. No option tells that Hy4's has been since 5.25, and
+    that of its multimodal model from the start."""
+    if model_function(module, "apply_rotary_pos_emb_interleave") is not None:
+        return True
+    return type(module).__name__.endswith("HYV4VLAttention")
 
 
 def paged_window(cache: Any, layer: int) -> int | None:

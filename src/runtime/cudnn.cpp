@@ -19,8 +19,8 @@ constexpr std::size_t kOldestVersion = 91900;
   std::add_pointer_t<__VA_ARGS__> const name = library.function<__VA_ARGS__>(#name)
 
 struct Functions {
-  Library library =
-      Library::of_toolkit("libcudnn.so.9", "The cudnn back end needs cuDNN 9", "nvidia-cudnn-cu13");
+  Library library{"libcudnn.so.9",
+                  "The cudnn back end needs cuDNN 9, which comes with PyTorch's CUDA builds."};
   FOVEAL_IMPORT_CUDNN(cudnnGetVersion, std::size_t());
   FOVEAL_IMPORT_CUDNN(cudnnGetErrorString, const char*(Status));
   FOVEAL_IMPORT_CUDNN(cudnnGetLastErrorString, void(char*, std::size_t));

@@ -44,13 +44,25 @@ class HeadGroup {
     keys = params.selections.totals[params.selections.index(query, kv_head)].keys;
   }
 
-  __device__ portable::StridedRows rows_of(const HeadRows& tensor) const {
-    return {tensor.row(query, first_head_), tensor.head_stride, heads_};
+  /// Rows r and r + 8 of a product, which one thread holds, are neighbouring heads.
+  __device__ portable::Row row_of(const HeadRows& tensor, int row) const {
+    const int member = row % 8 * 2 + row / 8;
+    return {tensor.row(query, first_head_ + member), member < heads_};
   }
 
   /// Of this thread's two rows.
-  __device__ bool has_row(int half) const { return lane_index() / 4 + 8 * half < heads_; }
-  __device__ int head(int half) const { return first_head_ + lane_index() / 4 + 8 * half; }
+  __device__ bool has_row(int half) const { return lane_index() / 4 * 2 + half < heads_; }
+  __device__ int head(int half) const { return first_head_ + lane_index() / 4 * 2 + half; }
+
+  template <int kColumns>
+  __device__ void load_queries(Fragment<kColumns>& to) const {
+#pragma unroll
+    for (int i = 0; i < to.kSize; ++i) {
+      const portable::Row from = row_of(params_.q, lane_index() / 4 + i % 2 * 8);
+      const u32* own = reinterpret_cast<const u32*>(from.data + fragment_column());
+      to.pairs[i] = from.exists && i / 2 * 8 < params_.key_dim ? __ldg(own + i / 2 * 4) : 0;
+    }
+  }
 
   /// Calls `use(position, stage)` for each step of the keys. Those past the last are zeros.
   template <GatherPlan kPlan, class Use>
@@ -102,7 +114,7 @@ __global__ __launch_bounds__(32) void gather_forward(const __grid_constant__ For
   const HeadGroup work(params);
 
   Fragment<kPlan.key_dim> q;
-  portable::load_fragment(q, work.rows_of(params.q), 0, 0, params.key_dim);
+  work.load_queries(q);
   Accumulator<kPlan.value_dim> out;
   out.clear();
   OnlineSoftmax<Element> softmax;
@@ -159,10 +171,10 @@ __global__ __launch_bounds__(32) void gather_backward(const __grid_constant__ Ga
 
 #pragma unroll
   for (int first = 0; first < kWarpHeads && work.keys > 0; first += 4)
-    copy_four_rows(shared.dout, first, work.rows_of(backward.dout)(first + lane_index() / 8),
+    copy_four_rows(shared.dout, first, work.row_of(backward.dout, first + lane_index() / 8),
                    forward.value_dim);
   Fragment<kPlan.key_dim> q;
-  portable::load_fragment(q, work.rows_of(forward.q), 0, 0, forward.key_dim);
+  work.load_queries(q);
   float lse[2];
   float delta[2];
 #pragma unroll

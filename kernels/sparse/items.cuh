@@ -48,7 +48,7 @@ struct alignas(128) HeldItem {
     const Item* own = index.items + ticket % items;
     const Item item = *own;
     KeyMask any = {};
-    for (int i = threadIdx.x; i < item.visits; i += kItemThreads) {
+    for (int i = threadIdx.x; i < item.visits; i += blockDim.x) {
       visits[i] = index.visits[item.first_visit + i];
       const KeyMask mask = masks[i] = index.masks[item.first_visit + i];
 #pragma unroll
@@ -72,18 +72,18 @@ struct alignas(128) HeldItem {
     return true;
   }
 
-  /// The whole CTA calls it. In a deterministic run, `add()` follows that of every earlier item on these
-  /// keys.
+  /// The first kItemThreads call it. In a deterministic run, `add()` follows that of every earlier item on
+  /// these keys.
   template <class Add>
   __device__ void in_turn(const InvertedIndex& index, Add add) const {
     if (follows) {
       if (threadIdx.x == 0) await_count(index.finished + ticket - 1, 1);
-      __syncthreads();
+      named_sync(1, kItemThreads);
     }
     add();
     if (index.finished == nullptr) return;
     __threadfence();
-    __syncthreads();
+    named_sync(1, kItemThreads);
     if (threadIdx.x == 0) increment_release(index.finished + ticket);
   }
 

@@ -2,6 +2,7 @@
 // docs/internals/sparse-kernels.md describes their two schedules.
 #pragma once
 
+#include "base/tensor_map.hpp"
 #include "variants/visible_keys.hpp"
 
 namespace foveal::sparse {
@@ -152,7 +153,7 @@ struct GatherPlan {
 };
 
 /// dS and P, in 16 bits, on their way from the kernel of dQ to that of dK and dV. Each is [key head, group of
-/// heads, query, position, kWarpHeads] for a chunk. Heads h and h + 8 share a word.
+/// heads, query, position, kWarpHeads] for a chunk.
 struct Weights {
   u32* score_grads;
   u32* probabilities;
@@ -169,13 +170,22 @@ struct GatherBackwardParams {
   InvertedIndex index;
 };
 
+struct KeySumsParams {
+  GatherBackwardParams call;
+  TensorMap sources[2];  // Q and dO as [query, key head, head, channel]; only on Hopper
+};
+
+/// The first pass over a key head's items makes dK, and the second dV.
+inline constexpr int kKeySumPasses = 2;
+inline constexpr int kLoaderWarps = 4;
+
 struct KeySumsPlan {
   int width;  // a multiple of 64 that holds both the keys and the values
   int step_visits;
   int stages;
 
   constexpr int shared_bytes() const {
-    return 2 * stages * step_visits * kWarpHeads * (width + kTileKeys) + kItemSharedBytes + 128;
+    return 2 * stages * step_visits * kWarpHeads * (width + kTileKeys) + kItemSharedBytes + 512;
   }
 };
 

@@ -1,8 +1,9 @@
 // The key-major backward. Each warpgroup holds dK and dV of 64 keys, while the rows of the visits stream
 // past. Each visit's part of dQ is written out, for `merge_query_grads` to sum.
 //
-// A step begins with the dQ of the step before, for which both warpgroups' dS are needed. One barrier thus
-// serves for that and for the copies.
+// dQ needs both warpgroups' dS, and so comes a step late, which lets one barrier serve for that and for the
+// copies. One warpgroup begins a step with it and the other ends with it, so that they use the tensor cores
+// at different times.
 #pragma once
 
 #include "sparse/hopper/block_rows.cuh"
@@ -60,13 +61,12 @@ __global__ __launch_bounds__(kItemThreads, 1) void block_backward(
     commit_copies();
   };
 
-  using QueryGrads = Accumulator<kOwnColumns>;
-  const auto start_dq = [&](QueryGrads& dq, int step) {
+  // Parts of dQ may lie outside the range of fp16, so there they stay in fp32.
+  const auto make_dq = [&](int step) {
+    Accumulator<kOwnColumns> dq;
     hopper::start_product<Element, kTileKeys>(dq, shared.score_grads[step & 1].columns(),
                                               shared.block.keys.columns_from(own_column), Sum::kReplace);
-  };
-  // Parts of dQ may lie outside the range of fp16, so there they stay in fp32. Step -1 has no rows.
-  const auto store_dq = [&](const QueryGrads& dq, int step) {
+    hopper::wait_products<0>(dq);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const VisitRow row(call, item, step * kRows + fragment_row(thread_index_anew()) + 8 * half);
@@ -97,13 +97,13 @@ __global__ __launch_bounds__(kItemThreads, 1) void block_backward(
 
       Accumulator<kRows> weights;
       Accumulator<kRows> grads;
-      QueryGrads dq;
-      start_dq(dq, step - 1);
+      const bool begins_with_dq = own_keys != 0;
+      if (begins_with_dq) {
+        load(step + kStages - 1);
+        if (step > 0) make_dq(step - 1);
+      }
       hopper::start_product<Element, kPlan.key_dim>(weights, shared.block.keys.rows(own_keys), stage.q.rows(),
                                                     Sum::kReplace);
-      load(step + kStages - 1);
-      hopper::wait_products<1>(dq);
-      store_dq(dq, step - 1);
       hopper::start_product<Element, kPlan.value_dim>(grads, shared.block.values.rows(own_keys),
                                                       stage.dout.rows(), Sum::kReplace);
       hopper::wait_products<1>(weights);
@@ -130,15 +130,16 @@ __global__ __launch_bounds__(kItemThreads, 1) void block_backward(
       hopper::start_product<Element, kRows>(dk, rounded_grads, stage.q.columns(), Sum::kAdd);
       shared.score_grads[step & 1].write(rounded_grads, own_keys);
       hopper::wait_products<0>(dk, dv, rounded_weights, rounded_grads);
+      if (!begins_with_dq) {
+        if (step > 0) make_dq(step - 1);
+        load(step + kStages - 1);
+      }
     }
 
     wait_copies();
     hopper::fence_shared_for_async();
     __syncthreads();
-    QueryGrads dq;
-    start_dq(dq, steps - 1);
-    hopper::wait_products<0>(dq);
-    store_dq(dq, steps - 1);
+    make_dq(steps - 1);
     item.in_turn(params.index, [&] {
       item.add_rows(dk, lifts.unit(call.scale), backward.dk, call.kv_heads, call.key_dim);
       item.add_rows(dv, 1.f / lifts.kProbabilities, backward.dv, call.kv_heads, call.value_dim);

@@ -11,6 +11,7 @@ namespace foveal::gpu {
 struct SparseBackwardPlan {
   sparse::GatherPlan gather;
   sparse::KeySumsPlan key_sums;
+  bool loads_by_tma = false;
 };
 
 sparse::GatherPlan plan_sparse_forward(const Target& target, const ops::SparseAttentionProblem& problem);

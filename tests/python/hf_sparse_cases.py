@@ -11,7 +11,6 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 import foveal
 from harness import FP32, usual_dtype
 from hf_cases import VOCABULARY
-from hf_latent_cases import TAKES_COUNTS
 
 # Every token takes every expert, so that rounding cannot change the routing.
 COMMON = {
@@ -202,9 +201,3 @@ def without_selection(name):
     """The options under which every query selects all keys."""
     counts = "index_topk", "indexer_budget", "index_topk_blocks"
     return {option: 60 for option in counts if option in MODELS[name]}
-
-
-def separates_documents(name):
-    """Before 5.26, MiniMax-M3 asks for a mask that refuses packing."""
-    if name == "minimax_m3_vl" and not TAKES_COUNTS:
-        pytest.skip("this release cannot pack MiniMax-M3")

@@ -42,3 +42,14 @@ def test_accelerate_calls_the_forward_in_the_slot():
     setattr(module, internals.forward_slot(module), lambda x: -x)
     assert module.forward is wrapper and module(torch.ones(())) == -1
     assert internals.device_hook(module) is hook
+
+
+def test_a_models_file_shows_how_its_rope_pairs_channels():
+    from transformers.models.hy_v4 import modeling_hy_v4
+
+    module = object.__new__(type("Sharded", (modeling_hy_v4.HYV4Attention,), {}))
+    interleaved = internals.pairs_neighbours(module)
+    rotate = internals.model_function(module, "apply_rotary_pos_emb" + "_interleave" * interleaved)
+    channels, quarter_turn = torch.arange(4.0).view(1, 1, 1, 4), (torch.zeros(1, 1, 4), torch.ones(1, 1, 4))
+    partner = -rotate(channels, channels, *quarter_turn)[0].flatten()[0]
+    assert partner == (1 if interleaved else 2)

@@ -36,7 +36,6 @@ from hf_sparse_cases import (
     LEARNING,
     MODELS,
     make_model,
-    separates_documents,
     thrice,
     without_selection,
 )
@@ -142,7 +141,6 @@ def test_padding_between_tokens(name):
 @every_model
 @pytest.mark.parametrize("given", [PACKINGS[0], *(pytest.param(each, marks=long) for each in PACKINGS[1:])])
 def test_packed_documents_are_kept_apart(name, given):
-    separates_documents(name)
     compare(thrice(make_model(name)), "cpu", *packed_and_apart(given, "cpu"))
 
 
@@ -287,7 +285,6 @@ def test_the_loss_imitates_eager_attention_and_trains_nothing_else(device, name,
 @every_kind
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_of_a_packed_batch(name, reentrant):
-    separates_documents(name)
     model, batch = with_loss(name).train(), labelled("none")
     batch = batch | {"attention_mask": None, "position_ids": torch.arange(LENGTH)[None] % 13}
     expected = trained(model, batch)
@@ -398,7 +395,6 @@ def test_compile(compiler, name, fullgraph):
 @long
 @pytest.mark.parametrize("name", ["glm5_next", "minimax_m3_vl", "qwen4_exp"])
 def test_a_packed_and_checkpointed_step_compiles_into_one_graph(compiler, name):
-    separates_documents(name)
     model, batch = with_loss(name).train(), labelled("none")
     batch = batch | {"attention_mask": None, "position_ids": torch.arange(LENGTH).repeat(2, 1) % 13}
     model.set_experts_implementation("batched_mm")

@@ -190,6 +190,20 @@ def test_compiled_in_one_graph(compiler, rule):
     assert_identical(case.run(compile_(case.ours)), case.run())
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_operators_pass_opcheck(keep):
+    case = Loss("cpu", "maxima", sparse=True)
+    index_q, index_k, weights = (x.clone().requires_grad_() for x in case.inputs.values())
+    starts, ends = case.ranges.values()
+    attention = case.q.clone(), case.k.clone(), case.lse, case.indices, starts, ends
+    options = 0.1, 5, "", True, False
+    torch.library.opcheck(indexer_blocks.block_loss, (keep, index_q, index_k, weights, *attention, *options))
+    scores = index_q.detach()[:, 0], index_k.detach(), weights.detach()[:, 0]
+    among = case.indices[:, 0], starts, starts, ends, 4, 2, True, 3
+    torch.library.opcheck(indexer_blocks.select_among, (*scores, *among))
+
+
 def test_flops():
     case = Loss("cpu", "maxima", sparse=False)
     with FlopCounterMode(display=False) as counter:

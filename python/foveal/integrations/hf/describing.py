@@ -17,6 +17,7 @@ from foveal.integrations.hf.rule import Rule, recognise
 from foveal.torch_internals import version_of
 
 ATTENDS_ITSELF = "foveal_attends_itself"  # an attribute of a model
+IS_PATCHED = "foveal_is_patched"  # another
 _DESCRIBED = "foveal_mask"  # an attribute of a tensor of counts, through which the layers share one mask
 # The kinds of layer that carry a state from token to token, as configurations list them.
 _RECURRENT = ("conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba", "recurrent")
@@ -130,6 +131,8 @@ def describe_mask(
     if mask.window is None:
         mask.function = _shifted(mask_function, q_offset, kv_offset)
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if call is not None and hasattr(call.model, IS_PATCHED):  # It has blocks of real tokens, by document.
+        kinds = [kind for kind in kinds if kind not in _READ_PADDING]
     mask.recurrent = [kind for kind in _RECURRENT if kind in kinds]
     if "chunked_attention" in kinds:
         mask.blocks = "chunked_attention", getattr(config, "attention_chunk_size", None) or 0

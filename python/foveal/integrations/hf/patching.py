@@ -8,7 +8,7 @@ from torch import nn
 
 from foveal.integrations.hf.calls import watch
 from foveal.integrations.hf.csa import PatchedCSA
-from foveal.integrations.hf.describing import describe_before_layers
+from foveal.integrations.hf.describing import IS_PATCHED, describe_before_layers
 from foveal.integrations.hf.indexer_loss import ForwardWithLoss
 from foveal.integrations.hf.internals import attention_of, set_attention
 from foveal.integrations.hf.models import MODELS, patch_for
@@ -89,6 +89,7 @@ def patch(
             set_attention(layer.module.config, NAME)  # The model then describes its masks.
         watch(root)
         for decoder, own in _decoders(root, layers):
+            setattr(decoder, IS_PATCHED, True)
             if any(layer.selects and not isinstance(layer, PatchedCSA) for layer in own):
                 _describe_counts(decoder)
             if any(layer.hides_positions for layer in own):

@@ -32,6 +32,7 @@
   X(indexer_target) \
   X(indexer_loss_forward) \
   X(indexer_loss_backward) \
+  X(round_rows) \
   X(matmul) \
   X(merge_attention) \
   X(norm_rope_forward) \

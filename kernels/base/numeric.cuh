@@ -52,6 +52,20 @@ struct Float16 {
   }
 };
 
+/// E4M3, which needs sm_89 or later. To tiles and their loads, two of them are one 16-bit element.
+struct Float8 {
+  static __device__ u32 pack(float first, float second) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+    return pair;
+  }
+};
+
+template <class Element>
+inline constexpr bool kIsFloat8 = false;
+template <>
+inline constexpr bool kIsFloat8<Float8> = true;
+
 /// Whether the type has less range than fp32, so that intermediates must be scaled before they are rounded to
 /// it.
 template <class Element>

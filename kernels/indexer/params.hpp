@@ -31,9 +31,10 @@ struct SumHeadsParams {
   float operand;         // the floor or the scale
   int queries;
   int heads;
-  int first_head;     // a launch for later heads adds to the sums
-  int splits;         // how many blocks share the keys of one block of queries
-  int most_unsummed;  // ranges with up to this many keys are left out
+  int first_head;           // a launch for later heads adds to the sums
+  int splits;               // how many blocks share the keys of one block of queries
+  int most_unsummed;        // ranges with up to this many keys are left out
+  const float* key_scales;  // of keys in FP8; those of the queries are in their weights
 };
 
 struct SelectParams {
@@ -41,6 +42,7 @@ struct SelectParams {
   VisibleKeys visible;
   int* indices;  // [query, topk]
   int topk;
+  float* chosen_scores;  // [query, topk]; may be null, and if not, every row of `scores` is read
 };
 
 inline constexpr int kSelectThreads = 512;

@@ -253,27 +253,17 @@ class Selector {
   u32 exchanges_ = 0;
 };
 
-}  // namespace select
-
 template <int kThreads>
-__global__ __launch_bounds__(kThreads, 3) void indexer_select(const SelectParams params) {
-  using namespace select;
-  static_assert(sizeof(SharedPlan) <= kSelectSharedBytes);
-  extern __shared__ __align__(16) unsigned char select_bytes[];
-  auto& shared = *reinterpret_cast<SharedPlan*>(select_bytes);
-
-  const int query = gridDim.x - 1 - blockIdx.x;  // the longest rows first
-  const Scores row{params.scores.row(query), range_of(params.visible, query)};
-  int* indices = params.indices + i64{query} * params.topk;
-  if (row.places.size() <= params.topk) {
-    for (int i = threadIdx.x; i < params.topk; i += kThreads)
+__device__ void choose(SharedPlan& shared, const Scores& row, int topk, int* indices) {
+  if (row.places.size() <= topk) {
+    for (int i = threadIdx.x; i < topk; i += kThreads)
       indices[i] = i < row.places.size() ? row.places.begin + i : -1;
     return;
   }
 
   Selector<kThreads> selector(shared);
-  const auto contenders = [&](const Bucket& bucket) { return params.topk - bucket.wanted + bucket.size; };
-  Bucket bucket = selector.first_bucket(row, params.topk);
+  const auto contenders = [&](const Bucket& bucket) { return topk - bucket.wanted + bucket.size; };
+  Bucket bucket = selector.first_bucket(row, topk);
   while (!bucket.is_settled() && contenders(bucket) > kSelectFinalists)
     bucket = selector.template narrow<4>(row, bucket);
   if (bucket.is_settled()) {
@@ -292,6 +282,27 @@ __global__ __launch_bounds__(kThreads, 3) void indexer_select(const SelectParams
   selector.template compact<2>(finalists, bucket, bucket.wanted, [&](int position, float, int place) {
     indices[position] = shared.keys[place];
   });
+}
+
+}  // namespace select
+
+template <int kThreads>
+__global__ __launch_bounds__(kThreads, 3) void indexer_select(const SelectParams params) {
+  using namespace select;
+  static_assert(sizeof(SharedPlan) <= kSelectSharedBytes);
+  extern __shared__ __align__(16) unsigned char select_bytes[];
+
+  const int query = gridDim.x - 1 - blockIdx.x;  // the longest rows first
+  const Scores row{params.scores.row(query), range_of(params.visible, query)};
+  int* indices = params.indices + i64{query} * params.topk;
+  choose<kThreads>(*reinterpret_cast<SharedPlan*>(select_bytes), row, params.topk, indices);
+  if (params.chosen_scores == nullptr) return;
+
+  __syncthreads();
+  float* __restrict__ chosen = params.chosen_scores + i64{query} * params.topk;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < params.topk; i += kThreads)
+    chosen[i] = indices[i] >= 0 ? __ldg(row.values + indices[i]) : 0.f;
 }
 
 }  // namespace foveal

@@ -3,6 +3,7 @@
 
 #include "base/warp.cuh"
 #include "rowwise/blocks.hpp"
+#include "rowwise/routes.hpp"
 
 namespace foveal {
 

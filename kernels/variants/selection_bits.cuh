@@ -23,7 +23,7 @@ __global__ __launch_bounds__(kMarkThreads) void mark_selection(const MarkSelecti
   const int first_key = first_tile * params.tile_keys;
   const u32 keys =
       clamped(smaller(sequence.keys.length, params.reach) - first_key, 0, tiles * params.tile_keys);
-  for (int row = threadIdx.x / 32; row < rows; row += kMarkThreads / 32) {
+  for (int row = threadIdx.x / 32; row < rows && keys > 0; row += kMarkThreads / 32) {
     const int* indices = params.indices + i64{sequence.queries.start + first_row + row} * params.slots;
 #pragma unroll 8
     for (int slot = threadIdx.x % 32; slot < params.slots; slot += 32) {

@@ -6,10 +6,9 @@ from torch import Tensor
 from foveal.blocks import Blocks, block_loss, select_blocks
 from foveal.ops import indexer
 from foveal.ops._operator import autocast
-from foveal.ops.rounding import quantize_index
+from foveal.ops.rounding import check_recipe, quantize_index
 
-# A sparse forward keeps the scores' gradients if they fit in 256 MiB. Otherwise the backward recomputes them.
-_MAX_KEPT_SLOTS = 2**26
+_MAX_KEPT_SLOTS = indexer.MOST_KEPT_SLOTS
 
 
 def indexer_topk(
@@ -24,6 +23,7 @@ def indexer_topk(
     quantize: str | None = None,
     blocks: Blocks | None = None,
     candidates: Tensor | None = None,
+    prequantized: bool = False,
 ) -> Tensor:
     """Each query's best keys by the score Σ_j weights[t, j] · relu(index_q[t, j] · index_k[s]).
 
@@ -41,6 +41,8 @@ def indexer_topk(
             `weights` [T, G, J], for one selection for each of G key heads.
         candidates: With `blocks`, int32 [T, C] or [T, G, C]: only the keys in these blocks of
             `blocks.candidate_size` compete. A negative one is unused.
+        prequantized: `foveal.layers.quantize_index` has already applied that recipe to both, as when they
+            also serve a loss. `quantize` then only lets Hopper use its FP8 tensor cores.
 
     Returns:
         int32 [T, topk]: the selected keys in ascending order, then -1. Ties go to the lower index. With
@@ -54,12 +56,13 @@ def indexer_topk(
         assert indices[1].tolist() == [0, 1, -1]  # The second query sees only two keys.
         ```
     """
-    scores = _operands(index_q, index_k, weights, quantize)
+    check_recipe("quantize", quantize, "", 1)
+    scores = _operands(index_q, index_k, weights, None if prequantized else quantize)
     if blocks is not None:
         return select_blocks(scores, topk, blocks, candidates, starts, ends, relu)
     if candidates is not None:
         raise ValueError("candidates count from the start of each range, and so need blocks=foveal.Blocks()")
-    return indexer.select(*scores, starts, ends, relu, topk)
+    return indexer.select(*scores, starts, ends, relu, topk, quantize == "fp8")
 
 
 def indexer_loss(
@@ -110,7 +113,7 @@ def indexer_loss(
     if blocks is not None:
         settings = softmax_scale, relu, deterministic
         return block_loss(scores, tuple(target), indices, blocks, starts, ends, settings, _MAX_KEPT_SLOTS)
-    keep_dscores = isinstance(indices, Tensor) and bool(indices.numel() <= _MAX_KEPT_SLOTS)
+    keep_dscores = indexer.keeps_dscores(q, kv, indices, _MAX_KEPT_SLOTS)
     options = softmax_scale, relu, deterministic, keep_dscores
     return indexer.loss_forward(*scores, *target, indices, starts, ends, *options)[0]
 

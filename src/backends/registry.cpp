@@ -113,6 +113,23 @@ Operation<ops::MlaAttentionGradProblem> operation() {
            {"cpu", kOnCpu, cpu::mla_attention_backward}}};
 }
 
+void attend_and_score_again(const Context& context, const ops::MlaTargetProblem& problem) {
+  const ops::MlaAttentionProblem& attention = problem.attention;
+  const Device device = attention.q.device();
+  run(context, device, attention);
+  run(context, device,
+      ops::IndexerTargetProblem{attention.q, attention.kv, attention.lse, attention.keys, attention.scale,
+                                problem.head_sum});
+}
+
+template <>
+Operation<ops::MlaTargetProblem> operation() {
+  return {"mla_attention_with_target",
+          {{"hopper", kOnHopper, hopper::plan_mla_target, hopper::mla_target},
+           {"portable", kOnGpu, attend_and_score_again},
+           {"cpu", kOnCpu, attend_and_score_again}}};
+}
+
 template <>
 Operation<ops::SparseAttentionProblem> operation() {
   return {"sparse_attention_forward",
@@ -154,6 +171,11 @@ Operation<ops::IndexerTargetProblem> operation() {
 }
 
 template <>
+Operation<ops::ExpandedTargetProblem> operation() {
+  return {"expanded_target", {{"hopper", kOnHopper, hopper::plan_expanded_target, hopper::expanded_target}}};
+}
+
+template <>
 Operation<ops::IndexerLossProblem> operation() {
   return {"indexer_loss_forward",
           {{"hopper", kOnHopper, hopper::plan_head_sum, gpu::indexer_loss_forward},
@@ -171,7 +193,10 @@ Operation<ops::IndexerLossGradProblem> operation() {
 
 template <>
 Operation<ops::MatmulProblem> operation() {
-  return {"matmul", {{"cublas", kOnGpu, gpu::matmul}, {"cpu", kOnCpu, cpu::matmul}}};
+  return {"matmul",
+          {{"hopper", hopper::skips_tiles, hopper::plan_live_matmul, hopper::live_matmul},
+           {"cublas", kOnGpu, gpu::matmul},
+           {"cpu", kOnCpu, cpu::matmul}}};
 }
 
 /// The kernels of `kernels/mask` serve every GPU.
@@ -205,7 +230,7 @@ Operation<ops::MaskCountProblem> operation() {
 
 /// One kernel of `kernels/rowwise` serves every GPU.
 template <class Params>
-Operation<ops::RowwiseProblem<Params>> rowwise(const char* name) {
+Implementation<ops::RowwiseProblem<Params>> rowwise_on_gpu() {
   using Problem = ops::RowwiseProblem<Params>;
   const auto plan = [](const Target&, const Problem& problem) {
     return gpu::plan_rowwise(problem.params, problem.dtype);
@@ -213,10 +238,15 @@ Operation<ops::RowwiseProblem<Params>> rowwise(const char* name) {
   const auto launch = [](const Context& context, const Target& target, const Problem&, const auto& planned) {
     runtime::launch(context, target.device, planned.launch, &planned.params);
   };
-  const auto compute = [](const Context& context, const Problem& problem) {
+  return {"portable", kOnGpu, plan, launch};
+}
+
+template <class Params>
+Operation<ops::RowwiseProblem<Params>> rowwise(const char* name) {
+  const auto compute = [](const Context& context, const ops::RowwiseProblem<Params>& problem) {
     cpu::run_rowwise(context, problem.params, problem.dtype);
   };
-  return {name, {{"portable", kOnGpu, plan, launch}, {"cpu", kOnCpu, +compute}}};
+  return {name, {rowwise_on_gpu<Params>(), {"cpu", kOnCpu, +compute}}};
 }
 
 template <>
@@ -232,12 +262,28 @@ Operation<ops::RowwiseProblem<MergeAttentionParams>> operation() {
   return rowwise<MergeAttentionParams>("merge_attention");
 }
 template <>
+Operation<ops::RowwiseProblem<RoundRowsParams>> operation() {
+  return {"round_rows", {rowwise_on_gpu<RoundRowsParams>()}};
+}
+template <>
 Operation<ops::RowwiseProblem<RopeTableParams>> operation() {
   return rowwise<RopeTableParams>("rope_table");
 }
 template <>
 Operation<ops::RowwiseProblem<LossWeightsParams>> operation() {
   return rowwise<LossWeightsParams>("loss_weights");
+}
+template <>
+Operation<ops::RowwiseProblem<RouteTable>> operation() {
+  return rowwise<RouteTable>("route_keys");
+}
+template <>
+Operation<ops::RowwiseProblem<RouteCopyTable>> operation() {
+  return rowwise<RouteCopyTable>("route_rows");
+}
+template <>
+Operation<ops::RowwiseProblem<EarlyLengthTable>> operation() {
+  return rowwise<EarlyLengthTable>("early_lengths");
 }
 template <>
 Operation<ops::RowwiseProblem<RangeTable>> operation() {
@@ -253,6 +299,10 @@ Operation<ops::RowwiseProblem<VisibleSelectionTable>> operation() {
 }
 
 }  // namespace
+
+bool has_expanded_target(Device device, std::int64_t plain, std::int64_t rotated) {
+  return Target(device).family == "hopper" && hopper::has_expanded_target(plain, rotated);
+}
 
 template <class Problem>
 void run(const Context& context, Device device, const Problem& problem) {
@@ -274,9 +324,11 @@ template void run(const Context&, Device, const ops::MlaAttentionProblem&);
 template void run(const Context&, Device, const ops::MlaAttentionGradProblem&);
 template void run(const Context&, Device, const ops::SparseAttentionProblem&);
 template void run(const Context&, Device, const ops::SparseAttentionGradProblem&);
+template void run(const Context&, Device, const ops::MlaTargetProblem&);
 template void run(const Context&, Device, const ops::IndexerTopkProblem&);
 template void run(const Context&, Device, const ops::IndexerBlockTopkProblem&);
 template void run(const Context&, Device, const ops::IndexerTargetProblem&);
+template void run(const Context&, Device, const ops::ExpandedTargetProblem&);
 template void run(const Context&, Device, const ops::IndexerLossProblem&);
 template void run(const Context&, Device, const ops::IndexerLossGradProblem&);
 template void run(const Context&, Device, const ops::MatmulProblem&);
@@ -287,8 +339,12 @@ template void run(const Context&, Device, const ops::MaskCountProblem&);
 template void run(const Context&, Device, const ops::RowwiseProblem<NormRopeParams>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<CompressorParams>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<MergeAttentionParams>&);
+template void run(const Context&, Device, const ops::RowwiseProblem<RoundRowsParams>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<RopeTableParams>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<LossWeightsParams>&);
+template void run(const Context&, Device, const ops::RowwiseProblem<RouteTable>&);
+template void run(const Context&, Device, const ops::RowwiseProblem<RouteCopyTable>&);
+template void run(const Context&, Device, const ops::RowwiseProblem<EarlyLengthTable>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<RangeTable>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<KeyListTable>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<VisibleSelectionTable>&);

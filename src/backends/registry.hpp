@@ -5,6 +5,8 @@
 // runtime::DryRun, the same code tells which kernels a call needs and what it would launch.
 #pragma once
 
+#include <cstdint>
+
 #include "foveal/context.hpp"
 
 namespace foveal::backends {
@@ -12,5 +14,8 @@ namespace foveal::backends {
 /// `Problem` is one of those in src/problem/, with its tensors on `device`.
 template <class Problem>
 void run(const Context& context, Device device, const Problem& problem);
+
+/// Whether the device's back end takes an `ExpandedTargetProblem` of these widths.
+bool has_expanded_target(Device device, std::int64_t plain, std::int64_t rotated);
 
 }  // namespace foveal::backends

@@ -83,14 +83,16 @@ class Trunk {
     const std::int64_t tokens = saved.tokens.count();
     saved.heads = new_like(context_, saved.q, {tokens, heads(), weights_.v_up.value.size(1)});
     saved.lse = new_floats(context_, saved.q.device(), {tokens, heads()});
+    std::optional<TensorView> target;
+    if (saved.indexer && saved.indices) target = saved.indexer->new_target(context_, *saved.indices);
     if (saved.route.attention == MlaAttention::kMixed) {
       saved.latent_out = new_like(context_, saved.q, {tokens - early(saved).count, heads(), latent()});
       mixed_attention_forward(context_, core_inputs(saved), *saved.indices, early(saved), core_options(),
-                              {saved.heads, saved.lse}, *saved.latent_out);
+                              {saved.heads, saved.lse}, *saved.latent_out, target);
     } else if (saved.route.attention == MlaAttention::kAbsorbed) {
       saved.latent_out = new_like(context_, saved.q, {tokens, heads(), latent()});
       absorbed_attention_forward(context_, core_inputs(saved), keys(saved), core_options(),
-                                 {saved.heads, saved.lse}, *saved.latent_out);
+                                 {saved.heads, saved.lse}, *saved.latent_out, target);
     } else {
       expanded_attention_forward(context_, core_inputs(saved), saved.tokens.sequences(), core_options(),
                                  {saved.heads, saved.lse});
@@ -191,7 +193,7 @@ AbsorbedMla::Forward AbsorbedMla::forward(const Context& context, const MlaBatch
   if (weights_.indexer && (selects || learns)) {
     saved.indexer.emplace(context, *weights_.indexer, options_.dsa, saved.tokens, saved.hidden,
                           saved.query_latent);
-    if (selects) saved.indices = saved.indexer->select(context);
+    if (selects) saved.indices = saved.indexer->select(context, learns);
     if (!learns) saved.indexer.reset();
   }
   trunk.attend(saved, given.has_value());

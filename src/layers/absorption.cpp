@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/integer.hpp"
-#include "foveal/matmul.hpp"
 #include "foveal/norm_rope.hpp"
 
 namespace foveal::layers {
@@ -36,23 +35,24 @@ Absorption::Absorption(const Context& context, const MlaScoreInputs& inputs, con
   queries_ = shape.scratch(context, {size, shape.heads, shape.row_width()});
 }
 
-TensorView Absorption::forward(ops::Chunk chunk) const {
+TensorView Absorption::forward(ops::Chunk chunk, const ops::LiveFlags& live) const {
   const TensorView q = chunk.of(inputs_.q);
   const TensorView absorbed = chunk.in(queries_);
-  matmul(context_, by_head(leading(q, shape_.plain)), inputs_.k_up,
-         by_head(leading(absorbed, shape_.latent)));
+  ops::matmul_by_token(context_, live, by_head(leading(q, shape_.plain)), inputs_.k_up,
+                       by_head(leading(absorbed, shape_.latent)));
   rotate(chunk, q, absorbed, false);
   return absorbed;
 }
 
 void Absorption::backward(ops::Chunk chunk, const TensorView& dabsorbed, const TensorView& dq,
-                          const std::optional<TensorView>& dk_up) const {
+                          const std::optional<TensorView>& dk_up, const ops::LiveFlags& live) const {
   const TensorView dlatent = by_head(leading(dabsorbed, shape_.latent));
-  matmul(context_, dlatent, inputs_.k_up.transpose(1, 2), by_head(leading(chunk.of(dq), shape_.plain)));
-  rotate(chunk, dabsorbed, chunk.of(dq), true);
+  ops::matmul_by_token(context_, live, dlatent, inputs_.k_up.transpose(1, 2),
+                       by_head(leading(dq, shape_.plain)));
+  rotate(chunk, dabsorbed, dq, true);
   if (dk_up) {
-    matmul(context_, by_head_transposed(leading(chunk.of(inputs_.q), shape_.plain)), dlatent, *dk_up,
-           Write::kAdd);
+    ops::add_over_tokens(context_, live, by_head_transposed(leading(chunk.of(inputs_.q), shape_.plain)),
+                         dlatent, *dk_up);
   }
 }
 

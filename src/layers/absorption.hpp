@@ -7,6 +7,7 @@
 
 #include "foveal/layers/mla_core.hpp"
 #include "layers/mla_fields.hpp"
+#include "ops/matmul.hpp"
 #include "problem/chunk.hpp"
 
 namespace foveal::layers {
@@ -31,11 +32,11 @@ class Absorption {
   std::vector<ops::Chunk> chunks() const { return ops::chunks(shape_.queries, size()); }
 
   /// The chunk's absorbed queries [t,H,C+R], which last until the next call.
-  TensorView forward(ops::Chunk chunk) const;
+  TensorView forward(ops::Chunk chunk, const ops::LiveFlags& live = {}) const;
 
-  /// Given their gradient, overwrites the chunk's rows of `dq` and adds to `dk_up`.
+  /// Given their gradient, overwrites `dq`, which has the chunk's rows, and adds to `dk_up`.
   void backward(ops::Chunk chunk, const TensorView& dabsorbed, const TensorView& dq,
-                const std::optional<TensorView>& dk_up) const;
+                const std::optional<TensorView>& dk_up, const ops::LiveFlags& live) const;
 
  private:
   void rotate(ops::Chunk chunk, const TensorView& from, const TensorView& to, bool inverse) const;

@@ -1,10 +1,12 @@
 #include <limits>
 
+#include "backends/registry.hpp"
 #include "foveal/norm_rope.hpp"
 #include "layers/absorption.hpp"
 #include "layers/attention_routes.hpp"
 #include "layers/mla_fields.hpp"
 #include "ops/layout.hpp"
+#include "problem/indexer.hpp"
 #include "runtime/memory.hpp"
 
 namespace foveal {
@@ -49,8 +51,9 @@ void describe_backward(ops::Fields& fields, MlaCoreInputs& inputs, PackedSequenc
 class Expansion {
  public:
   Expansion(const Context& context, const MlaCoreInputs& inputs, const MlaShape& shape,
-            const MlaCoreOptions& options)
+            const MlaCoreOptions& options, const ops::LiveFlags& live)
       : context_(context),
+        live_(live),
         inputs_(inputs),
         shape_(shape),
         interleaved_(options.interleaved),
@@ -60,7 +63,7 @@ class Expansion {
         queries_(shape.scratch(context, inputs.scores.q.shape())),
         expanded_(new_rows()) {
     write_weight();
-    matmul(context, inputs.scores.kv, flat_weight().transpose(0, 1), flat(expanded_));
+    ops::matmul_by_token(context, live_, inputs.scores.kv, flat_weight().transpose(0, 1), flat(expanded_));
     norm_rope_forward(context, {.x = inputs.scores.q, .rotation = inputs.scores.rotation},
                       {.rope_start = shape.plain, .interleaved = interleaved_}, queries_);
   }
@@ -78,7 +81,7 @@ class Expansion {
     const TensorView drotated = grads.dq.slice(2, shape_.plain, key_width_);
     norm_rope_forward(context_, {.x = drotated, .rotation = inputs_.scores.rotation},
                       {.interleaved = interleaved_, .inverse = true}, drotated);
-    matmul(context_, flat(dexpanded), flat_weight(), grads.dkv, dkv_write);
+    ops::matmul_by_token(context_, live_, flat(dexpanded), flat_weight(), grads.dkv, dkv_write);
     add_weight_grad(dexpanded.slice(2, 0, shape_.plain), grads.dk_up);
     add_weight_grad(values_in(dexpanded), grads.dv_up);
   }
@@ -104,12 +107,14 @@ class Expansion {
     const TensorView latent = inputs_.scores.kv.slice(1, 0, shape_.latent).unsqueeze(0);
     ops::Staging staging(context_);
     const bool can_add = grad->dtype() == shape_.dtype || grad->dtype() == DType::kFloat32;
-    matmul(context_, by_head_transposed(drows), latent.expand({shape_.heads, shape_.keys, shape_.latent}),
-           can_add ? *grad : staging.contiguous_update(*grad, DType::kFloat32), Write::kAdd);
+    ops::add_over_tokens(context_, live_, by_head_transposed(drows),
+                         latent.expand({shape_.heads, shape_.keys, shape_.latent}),
+                         can_add ? *grad : staging.contiguous_update(*grad, DType::kFloat32));
     staging.write_back();
   }
 
   const Context& context_;
+  ops::LiveFlags live_;
   const MlaCoreInputs& inputs_;
   MlaShape shape_;
   bool interleaved_;
@@ -131,7 +136,8 @@ void layers::check_expanded_limits(const MlaCoreInputs& inputs, const MlaCoreOpt
 }
 
 void layers::attend_expanded(const Context& context, const MlaCoreInputs& inputs, const ExpandedKeys& keys,
-                             const MlaCoreOptions& options, const MlaCoreOutputs& outputs) {
+                             const MlaCoreOptions& options, const MlaCoreOutputs& outputs,
+                             const std::optional<ExpandedTarget>& target) {
   const MlaShape shape = shape_of(inputs.scores);
 
   if (shape.is_empty()) {
@@ -140,9 +146,16 @@ void layers::attend_expanded(const Context& context, const MlaCoreInputs& inputs
     return;
   }
 
-  const Expansion expansion(context, inputs, shape, options);
-  flash_attention_forward(context, expansion.flash_inputs(keys), flash_options(options),
-                          flash_outputs(outputs));
+  const Expansion expansion(context, inputs, shape, options, keys.live);
+  const FlashAttentionInputs expanded = expansion.flash_inputs(keys);
+  flash_attention_forward(context, expanded, flash_options(options), flash_outputs(outputs));
+  if (!target || !keys.selected || target->head_sum.numel() == 0) return;
+  ops::Staging staging(context);
+  backends::run(
+      context, shape.device,
+      ops::ExpandedTargetProblem{expanded.q, staging.rows(expanded.k), shape.plain, outputs.lse,
+                                 target->early, staging.contiguous(keys.selected->indices, DType::kInt32),
+                                 static_cast<float>(options.softmax_scale), target->head_sum});
 }
 
 void layers::attend_expanded_backward(const Context& context, const MlaCoreInputs& inputs,
@@ -158,7 +171,7 @@ void layers::attend_expanded_backward(const Context& context, const MlaCoreInput
     return;
   }
 
-  const Expansion expansion(context, inputs, shape, options);
+  const Expansion expansion(context, inputs, shape, options, keys.live);
   const Tensor dexpanded = expansion.new_rows();
   flash_attention_backward(context, expansion.flash_inputs(keys), flash_options(options),
                            flash_outputs(outputs), {dheads},

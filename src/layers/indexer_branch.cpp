@@ -1,6 +1,7 @@
 #include "layers/indexer_branch.hpp"
 
 #include "layers/tensors.hpp"
+#include "ops/indexer_rounding.hpp"
 
 namespace foveal::layers {
 
@@ -26,19 +27,24 @@ IndexerBranch::IndexerBranch(const Context& context, const IndexerWeights& weigh
              .rotates = true},
             tokens, hidden, index_k_) {}
 
-Tensor IndexerBranch::select(const Context& context) const {
+Tensor IndexerBranch::select(const Context& context, bool keeps_scores) {
   Tensor indices = new_like(context, tokens_.ends, {tokens_.count(), options_.topk});
-  indexer_topk(context, inputs(), tokens_.ranges(), {.relu = options_.relu}, indices);
+  if (keeps_scores) scores_ = new_floats(context, indices.device(), indices.shape());
+  ops::select_keys(context, inputs(), tokens_.ranges(), {.relu = options_.relu}, false, indices, scores_);
   return indices;
+}
+
+TensorView IndexerBranch::new_target(const Context& context, const TensorView& indices) {
+  return dscores_.emplace(new_floats(context, indices.device(), indices.shape()));
 }
 
 void IndexerBranch::loss_forward(const Context& context, const Imitated& attention, const TensorView& loss) {
   const auto& [scores, lse, keys, core_options] = attention;
   const Tensor losses = queries_.new_losses(context);
-  if (keys.indices) {
-    dscores_ = new_floats(context, loss.device(), keys.indices->shape());
-    mla_indexer_target(context, scores, lse, keys, core_options, *dscores_);
-    target_loss_forward(context, inputs(), *dscores_, keys, {.relu = options_.relu}, losses, *dscores_);
+  if (dscores_) {
+    target_loss_forward(context, inputs(), *dscores_, keys, {.relu = options_.relu}, losses, *dscores_,
+                        scores_);
+    scores_.reset();
   } else {
     dense_loss_forward(context, inputs(), scores, lse, keys.ranges, core_options, options_.relu, losses);
   }

@@ -25,7 +25,11 @@ class IndexerBranch {
   IndexerBranch(const Context& context, const IndexerWeights& weights, const DsaOptions& options,
                 const Tokens& tokens, const Tensor& hidden, const Tensor& query_latent);
 
-  Tensor select(const Context& context) const;
+  /// With `keeps_scores`, they serve the next `loss_forward`, which must be on this selection.
+  Tensor select(const Context& context, bool keeps_scores);
+
+  /// Room for the target of a sparse loss, which the attention must fill before `loss_forward`.
+  TensorView new_target(const Context& context, const TensorView& indices);
 
   /// Writes the layer's loss, fp32 [1].
   void loss_forward(const Context& context, const Imitated& attention, const TensorView& loss);
@@ -40,7 +44,8 @@ class IndexerBranch {
   IndexerQueries queries_;
   Tensor index_k_;
   NormedProjection keys_;
-  std::optional<Tensor> dscores_;  // of a sparse loss
+  std::optional<Tensor> scores_;
+  std::optional<Tensor> dscores_;  // of a sparse loss; at first its target
 };
 
 }  // namespace foveal::layers

@@ -43,8 +43,9 @@ void describe_target_loss(ops::Fields& fields, IndexerInputs& indexer, TensorVie
 
 void describe_target_forward(ops::Fields& fields, IndexerInputs& indexer, TensorView& target,
                              KeySelection& keys, IndexerOptions& options, TensorView& loss,
-                             TensorView& dscores) {
+                             TensorView& dscores, std::optional<TensorView>& scores) {
   describe_target_loss(fields, indexer, target, keys, options);
+  fields.read("scores", scores, ops::pair_axes(keys), ops::kFloat32);
   fields.write("loss", loss, "[T]", ops::kFloat32);
   fields.write("dscores", dscores, ops::pair_axes(keys), ops::kFloat32);
   if (ops::is_same_view(target, dscores)) fields.allow_overlap("target");
@@ -101,10 +102,12 @@ void mla_indexer_target(const Context& context, const MlaScoreInputs& inputs, co
 
 void target_loss_forward(const Context& context, const IndexerInputs& indexer, const TensorView& target,
                          const KeySelection& keys, const IndexerOptions& options, const TensorView& loss,
-                         const TensorView& dscores) {
-  if (!ops::check(context, describe_target_forward, indexer, target, keys, options, loss, dscores)) return;
+                         const TensorView& dscores, const std::optional<TensorView>& scores) {
+  if (!ops::check(context, describe_target_forward, indexer, target, keys, options, loss, dscores, scores))
+    return;
   if (!ops::is_same_view(target, dscores)) runtime::copy(context, target, dscores);
-  ops::run_indexer_loss(context, indexer, keys, options, {.columns = dscores, .loss = loss});
+  ops::run_indexer_loss(context, indexer, keys, options,
+                        {.columns = dscores, .loss = loss, .scores = scores});
 }
 
 void target_loss_backward(const Context& context, const IndexerInputs& indexer, const TensorView& dscores,

@@ -1,15 +1,21 @@
 #include "ops/dry_steps.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "backends/registry.hpp"
 #include "foveal/indexer.hpp"
 #include "foveal/mla_attention.hpp"
 #include "foveal/sparse_attention.hpp"
 #include "foveal/variant_attention.hpp"
+#include "ops/indexer_rounding.hpp"
+#include "ops/matmul.hpp"
+#include "ops/mla_attention.hpp"
+#include "problem/indexer.hpp"
 #include "problem/rowwise.hpp"
 #include "rowwise/compressor.hpp"
 #include "rowwise/merge_attention.hpp"
+#include "rowwise/routes.hpp"
 #include "rowwise/token_tables.hpp"
 #include "variants/mask_cells.hpp"
 
@@ -128,9 +134,55 @@ void dry_indexer_step(DryRun& run, const DryMlaAttention& attention, std::int64_
                run.tensor({tokens, std::max<std::int64_t>(attention.slots, 1)}, DType::kInt32));
   indexer_block_topk(run.context(), inputs, imitated.keys, options, 1,
                      run.tensor({tokens, 1}, DType::kInt32));
+  select_keys(run.context(), inputs, {}, options, false, run.tensor({tokens, 1}, DType::kInt32),
+              run.tensor({tokens, 1}, DType::kFloat32));
   indexer_loss_forward(run.context(), inputs, target, imitated.keys, options, loss);
   indexer_loss_backward(run.context(), inputs, target, imitated.keys, options, loss,
                         {like(run, inputs.index_q), like(run, inputs.index_k), like(run, inputs.weights)});
+}
+
+void dry_target_step(DryRun& run, const DryMlaAttention& call) {
+  attend_chunk(run.context(), inputs_of(run, call), {1, call.value_dim},
+               {run.tensor({call.tokens, call.heads, call.value_dim}, call.dtype),
+                run.tensor({call.tokens, call.heads}, DType::kFloat32)},
+               run.tensor({call.tokens, call.slots}, DType::kFloat32), std::nullopt);
+}
+
+void dry_served_steps(DryRun& run, DType dtype, std::int64_t tokens, std::int64_t index_heads,
+                      std::int64_t index_dim) {
+  if (!std::has_single_bit(static_cast<std::uint64_t>(index_dim))) return;
+  const IndexerInputs inputs{run.tensor({tokens, index_heads, index_dim}, dtype),
+                             run.tensor({tokens, index_dim}, dtype),
+                             run.tensor({tokens, index_heads}, DType::kFloat32)};
+  for (const Recipe recipe : {Recipe::kNone, Recipe::kFp8, Recipe::kMxfp4})
+    round_rows(run.context(), inputs.index_k, recipe, true, like(run, inputs.index_k));
+  for (const Recipe recipe : {Recipe::kFp8, Recipe::kMxfp4})  // Megatron may have rotated already.
+    round_rows(run.context(), inputs.index_k, recipe, false, like(run, inputs.index_k));
+  select_keys(run.context(), inputs, {}, {}, true, run.tensor({tokens, 1}, DType::kInt32));
+}
+
+void dry_expanded_target(DryRun& run, DType dtype, std::int64_t tokens, std::int64_t plain,
+                         std::int64_t rotated) {
+  const TensorView rows = run.tensor({tokens, 2, plain + rotated}, dtype);
+  if (!backends::has_expanded_target(rows.device(), plain, rotated)) return;
+  const TensorView floats = run.tensor({tokens, 2}, DType::kFloat32);
+  const RouteTokens early{.tokens = static_cast<int>(tokens), .limit = static_cast<int>(tokens)};
+  backends::run(run.context(), rows.device(),
+                ExpandedTargetProblem{rows, rows, plain, floats, early,
+                                      run.tensor({tokens, 2}, DType::kInt32), 1, floats});
+}
+
+void dry_routed_products(DryRun& run, DType dtype, std::int64_t tokens) {
+  constexpr std::int64_t kWidth = 64;
+  const TensorView live = run.tensor({ceil_div<std::int64_t>(tokens, kLiveTileTokens)}, DType::kInt32);
+  const TensorView rows = run.tensor({tokens, kWidth}, dtype);
+  for (const std::int64_t columns : {128, 192, 256}) {
+    const TensorView product = run.tensor({tokens, columns}, dtype);
+    const TensorView weight = run.tensor({kWidth, columns}, dtype);
+    matmul_by_token(run.context(), live, rows, weight, product);
+    matmul_by_token(run.context(), live, rows, run.tensor({columns, kWidth}, dtype).transpose(0, 1), product);
+    add_over_tokens(run.context(), live, rows.transpose(0, 1), product, weight);
+  }
 }
 
 void dry_rowwise_steps(DryRun& run, DType dtype, int width) {
@@ -151,6 +203,9 @@ void dry_rowwise_steps(DryRun& run, DType dtype, int width) {
   plan(RangeTable{blocks}, dtype);
   plan(KeyListTable{.queries = {0, 1}}, dtype);
   plan(VisibleSelectionTable{blocks}, dtype);
+  plan(RouteTable{{.tokens = 1}}, dtype);
+  plan(RouteCopyTable{.route = {.tokens = 1}, .row_bytes = 1}, dtype);
+  plan(EarlyLengthTable{.sequences = 1}, dtype);
 }
 
 void dry_mask_steps(DryRun& run, std::int64_t batch, std::int64_t tokens, const std::string& function) {

@@ -55,6 +55,17 @@ void dry_decoding_step(runtime::DryRun& run, const DryFlashAttention& call, std:
 /// The selection, and the loss that imitates `attention`.
 void dry_indexer_step(runtime::DryRun& run, const DryMlaAttention& attention, std::int64_t index_heads,
                       std::int64_t index_dim);
+/// The forward that also gives the indexer's target.
+void dry_target_step(runtime::DryRun& run, const DryMlaAttention& call);
+/// The rounding of an indexer's operands by each recipe, its backward, and the selection in FP8. There are
+/// none for most widths.
+void dry_served_steps(runtime::DryRun& run, DType dtype, std::int64_t tokens, std::int64_t index_heads,
+                      std::int64_t index_dim);
+/// The target of expanded heads, where the back end has one.
+void dry_expanded_target(runtime::DryRun& run, DType dtype, std::int64_t tokens, std::int64_t plain,
+                         std::int64_t rotated);
+/// Every kind of GEMM that skips tokens.
+void dry_routed_products(runtime::DryRun& run, DType dtype, std::int64_t tokens);
 /// Every rowwise operation of a layer, on rows of `width` channels.
 void dry_rowwise_steps(runtime::DryRun& run, DType dtype, int width);
 /// Plans a square mask of ranges and of a `function` that has no features, and expands it.

@@ -5,6 +5,7 @@
 #include "backends/registry.hpp"
 #include "ops/indexer_fields.hpp"
 #include "ops/indexer_loss.hpp"
+#include "ops/indexer_rounding.hpp"
 #include "ops/layout.hpp"
 #include "ops/visible_keys.hpp"
 #include "problem/indexer.hpp"
@@ -56,9 +57,10 @@ void compute_target(const Context& context, Chunk chunk, const ops::TargetSource
 }
 
 void compare(const Context& context, Chunk chunk, const ops::IndexerScores& scores, const TensorView& target,
-             const TensorView& chunk_loss) {
-  backends::run(context, target.device(),
-                ops::IndexerLossProblem{scores_of(chunk, scores), target, chunk_loss});
+             const TensorView& chunk_loss, const std::optional<TensorView>& known_scores) {
+  backends::run(
+      context, target.device(),
+      ops::IndexerLossProblem{scores_of(chunk, scores), target, chunk_loss, chunk.of(known_scores)});
 }
 
 void differentiate(const Context& context, Chunk chunk, const ops::IndexerLossGradProblem& whole,
@@ -150,6 +152,7 @@ void ops::run_indexer_loss(const Context& context, const IndexerInputs& inputs, 
   };
   std::optional<TensorView> columns;
   const std::optional<TensorView> loss = staging.contiguous_result(tasks.loss, DType::kFloat32);
+  const std::optional<TensorView> known_scores = staging.contiguous(tasks.scores, DType::kFloat32);
   Tensor chunk_columns;
   Tensor unused_loss;  // A backward that recomputes the scores' gradient gets the loss with it.
   if (source) {
@@ -166,7 +169,8 @@ void ops::run_indexer_loss(const Context& context, const IndexerInputs& inputs, 
   for (const Chunk chunk : chunks(queries, size)) {
     const TensorView rows = columns ? chunk.of(*columns) : chunk.in(chunk_columns);
     if (source) compute_target(context, chunk, *source, scores.keys, rows);
-    if (source || loss) compare(context, chunk, scores, rows, loss ? chunk.of(*loss) : chunk.in(unused_loss));
+    if (source || loss)
+      compare(context, chunk, scores, rows, loss ? chunk.of(*loss) : chunk.in(unused_loss), known_scores);
     if (backward) differentiate(context, chunk, *backward, rows);
   }
   staging.write_back();
@@ -183,18 +187,26 @@ std::int64_t indexer_chunk_queries(std::int64_t target_width, std::int64_t queri
 
 void indexer_topk(const Context& context, const IndexerInputs& inputs, const KeyRanges& ranges,
                   const IndexerOptions& options, const TensorView& indices) {
-  if (!ops::check(context, ops::describe_topk, inputs, ranges, options, indices)) return;
+  ops::select_keys(context, inputs, ranges, options, false, indices);
+}
+
+void ops::select_keys(const Context& context, const IndexerInputs& inputs, const KeyRanges& ranges,
+                      const IndexerOptions& options, bool is_fp8, const TensorView& indices,
+                      const std::optional<TensorView>& scores) {
+  if (!ops::check(context, ops::describe_topk, inputs, ranges, options, is_fp8, indices, scores)) return;
   const KeySelection keys{std::nullopt, ranges};
 
   if (indices.numel() == 0 || inputs.index_k.size(0) == 0) {
     runtime::fill(context, indices, -1);
+    if (scores) runtime::fill(context, *scores, 0);
     return;
   }
 
   ops::Staging staging(context);
   backends::run(context, indices.device(),
                 ops::IndexerTopkProblem{stage_scores(staging, inputs, keys, options),
-                                        staging.contiguous_result(indices, DType::kInt32)});
+                                        staging.contiguous_result(indices, DType::kInt32), is_fp8,
+                                        staging.contiguous_result(scores, DType::kFloat32)});
   staging.write_back();
 }
 
@@ -254,7 +266,7 @@ void indexer_loss_backward_chunk(const Context& context, const IndexerInputs& in
                         {.columns = dscores, .backward = {{dloss, input_grads, Write::kAdd}}});
 }
 
-FOVEAL_ENTRY(indexer_topk, ops::describe_topk, foveal::indexer_topk)
+FOVEAL_ENTRY(indexer_topk, ops::describe_topk, ops::select_keys)
 FOVEAL_ENTRY(indexer_block_topk, ops::describe_block_topk, foveal::indexer_block_topk)
 FOVEAL_ENTRY(indexer_target, ops::describe_target, foveal::indexer_target)
 FOVEAL_ENTRY(indexer_loss_forward, ops::describe_loss_forward, keeping_forward)

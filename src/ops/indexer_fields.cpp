@@ -55,11 +55,13 @@ void describe_indexer_grads(Fields& fields, TensorView& dloss, IndexerInputGrads
 }
 
 void describe_topk(Fields& fields, IndexerInputs& inputs, KeyRanges& ranges, IndexerOptions& options,
-                   TensorView& indices) {
+                   bool& is_fp8, TensorView& indices, std::optional<TensorView>& scores) {
   describe_indexer(fields, inputs);
   describe_ranges(fields, ranges);
   fields.option("relu", options.relu);
+  fields.option("is_fp8", is_fp8);
   fields.write("indices", indices, "[T,K]", kInt32);
+  fields.write("scores", scores, "[T,K]", kFloat32);
 }
 
 void describe_block_topk(Fields& fields, IndexerInputs& inputs, KeySelection& keys, IndexerOptions& options,

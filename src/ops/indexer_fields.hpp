@@ -6,7 +6,7 @@
 namespace foveal::ops {
 
 void describe_topk(Fields& fields, IndexerInputs& inputs, KeyRanges& ranges, IndexerOptions& options,
-                   TensorView& indices);
+                   bool& is_fp8, TensorView& indices, std::optional<TensorView>& scores);
 
 void describe_block_topk(Fields& fields, IndexerInputs& inputs, KeySelection& keys, IndexerOptions& options,
                          std::int64_t& block_size, TensorView& blocks);

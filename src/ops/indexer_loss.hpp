@@ -46,6 +46,8 @@ struct LossTasks {
   std::optional<TensorView> columns;
   std::optional<TensorView> loss;
   std::optional<LossBackward> backward;
+  /// The indexer's scores in the shape of the target, if the selection has kept them.
+  std::optional<TensorView> scores;
 };
 
 void run_indexer_loss(const Context& context, const IndexerInputs& inputs, const KeySelection& keys,

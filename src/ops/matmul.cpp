@@ -5,7 +5,7 @@
 #include "backends/registry.hpp"
 #include "ops/fields.hpp"
 #include "ops/layout.hpp"
-#include "problem/matmul.hpp"
+#include "ops/matmul.hpp"
 #include "runtime/memory.hpp"
 
 namespace foveal {
@@ -49,27 +49,45 @@ TensorView stage_product(ops::Staging& staging, const TensorView& c, Write write
 }
 
 void multiply(const Context& context, const TensorView& a, const TensorView& b, const TensorView& c,
-              Write write) {
+              Write write, const std::optional<ops::LiveTiles>& live) {
   ops::Staging staging(context);
   backends::run(context, c.device(),
                 ops::MatmulProblem{stage_factor(staging, a), stage_factor(staging, b),
-                                   stage_product(staging, c, write), write});
+                                   stage_product(staging, c, write), write, live});
   staging.write_back();
+}
+
+void check_and_multiply(const Context& context, const TensorView& a, const TensorView& b, const TensorView& c,
+                        Write write, const ops::LiveFlags& flags, ops::TokenAxis tokens) {
+  if (!ops::check(context, describe, a, b, c, write)) return;
+
+  std::optional<ops::LiveTiles> live;
+  if (flags) live = {*flags, tokens};
+  if (a.numel() == 0 || b.numel() == 0) {
+    if (write == Write::kOverwrite) runtime::fill(context, c, 0);
+  } else if (row_major(as_batch(c))) {
+    multiply(context, as_batch(a), as_batch(b), as_batch(c), write, live);
+  } else {
+    multiply(context, transposed(as_batch(b)), transposed(as_batch(a)), transposed(as_batch(c)), write,
+             tokens == ops::TokenAxis::kDepth ? live : std::nullopt);
+  }
 }
 
 }  // namespace
 
 void matmul(const Context& context, const TensorView& a, const TensorView& b, const TensorView& c,
             Write write) {
-  if (!ops::check(context, describe, a, b, c, write)) return;
+  ops::matmul_by_token(context, std::nullopt, a, b, c, write);
+}
 
-  if (a.numel() == 0 || b.numel() == 0) {
-    if (write == Write::kOverwrite) runtime::fill(context, c, 0);
-  } else if (row_major(as_batch(c))) {
-    multiply(context, as_batch(a), as_batch(b), as_batch(c), write);
-  } else {
-    multiply(context, transposed(as_batch(b)), transposed(as_batch(a)), transposed(as_batch(c)), write);
-  }
+void ops::matmul_by_token(const Context& context, const LiveFlags& live, const TensorView& a,
+                          const TensorView& b, const TensorView& c, Write write) {
+  check_and_multiply(context, a, b, c, write, live, TokenAxis::kRows);
+}
+
+void ops::add_over_tokens(const Context& context, const LiveFlags& live, const TensorView& a,
+                          const TensorView& b, const TensorView& c) {
+  check_and_multiply(context, a, b, c, Write::kAdd, live, TokenAxis::kDepth);
 }
 
 FOVEAL_ENTRY(matmul, describe, foveal::matmul)

@@ -6,6 +6,7 @@
 #include "foveal/error.hpp"
 #include "ops/keyless_rows.hpp"
 #include "ops/layout.hpp"
+#include "ops/mla_attention.hpp"
 #include "ops/shared_fields.hpp"
 #include "ops/visible_keys.hpp"
 #include "problem/mla_attention.hpp"
@@ -48,6 +49,13 @@ void describe_forward(Fields& fields, MlaAttentionInputs& inputs, MlaAttentionOp
   fields.write("out", outputs.out, "[T,H,v_dim]", like("q"));
   fields.write("lse", outputs.lse, "[T,H]", kFloat32);
   fields.write("max_logits", max_logits, "[H]", kFloat32);
+}
+
+void describe_with_target(Fields& fields, MlaAttentionInputs& inputs, MlaAttentionOptions& options,
+                          MlaAttentionOutputs& outputs, std::optional<TensorView>& target) {
+  std::optional<TensorView> max_logits;
+  describe_forward(fields, inputs, options, outputs, max_logits);
+  fields.write("target", target, "[T,K]", kFloat32);
 }
 
 template <Sums kSums>
@@ -96,7 +104,8 @@ ops::MlaAttentionProblem stage_inputs(ops::Staging& staging, const MlaAttentionI
 
 void backward(const Context& context, const MlaAttentionInputs& inputs, const MlaAttentionOptions& options,
               const MlaAttentionOutputs& outputs, const MlaAttentionOutputGrads& output_grads,
-              const MlaAttentionInputGrads& input_grads, Sums sums) {
+              const MlaAttentionInputGrads& input_grads, Sums sums,
+              const std::optional<TensorView>& is_wanted = std::nullopt) {
   const auto describe =
       sums == Sums::kAdd ? &describe_backward<Sums::kAdd> : &describe_backward<Sums::kOverwrite>;
   if (!check(context, describe, inputs, options, outputs, output_grads, input_grads)) return;
@@ -114,6 +123,7 @@ void backward(const Context& context, const MlaAttentionInputs& inputs, const Ml
   };
   ops::MlaAttentionGradProblem problem;
   problem.forward = stage_inputs(staging, inputs, options);
+  problem.forward.is_wanted = is_wanted;
   problem.forward.out = staging.rows(outputs.out);
   problem.forward.lse = staging.contiguous(outputs.lse, DType::kFloat32);
   problem.dout = staging.rows(dout);
@@ -156,6 +166,38 @@ void mla_attention_forward(const Context& context, const MlaAttentionInputs& inp
   if (problem.max_logits) runtime::fill(context, *problem.max_logits, kNoLogit);
   backends::run(context, out.device(), problem);
   staging.write_back();
+}
+
+void ops::attend_chunk(const Context& context, const MlaAttentionInputs& inputs,
+                       const MlaAttentionOptions& options, const MlaAttentionOutputs& outputs,
+                       const std::optional<TensorView>& target, const std::optional<TensorView>& is_wanted) {
+  if (!check(context, describe_with_target, inputs, options, outputs, target)) return;
+  if (target) runtime::fill(context, *target, 0);
+  if (is_empty(inputs)) {
+    mla_attention_forward(context, inputs, options, outputs);
+    return;
+  }
+
+  Staging staging(context);
+  MlaAttentionProblem problem = stage_inputs(staging, inputs, options);
+  problem.out = staging.result_rows(outputs.out);
+  problem.lse = staging.contiguous_result(outputs.lse, DType::kFloat32);
+  problem.is_wanted = is_wanted;
+  if (target) {
+    backends::run(context, target->device(),
+                  MlaTargetProblem{problem, staging.contiguous_update(*target, DType::kFloat32)});
+  } else {
+    backends::run(context, problem.out.device(), problem);
+  }
+  staging.write_back();
+}
+
+void ops::attend_chunk_backward(const Context& context, const MlaAttentionInputs& inputs,
+                                const MlaAttentionOptions& options, const MlaAttentionOutputs& outputs,
+                                const MlaAttentionOutputGrads& output_grads,
+                                const MlaAttentionInputGrads& input_grads,
+                                const std::optional<TensorView>& is_wanted) {
+  backward(context, inputs, options, outputs, output_grads, input_grads, Sums::kAdd, is_wanted);
 }
 
 void mla_attention_backward(const Context& context, const MlaAttentionInputs& inputs,

@@ -1,6 +1,7 @@
 // Precompiling is a dry run: small calls with every option that changes a plan tell which kernels there are.
 #include "foveal/precompile.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 #include <functional>
 #include <set>
@@ -70,6 +71,7 @@ void for_each_mode(ops::DryMlaAttention call, const std::function<void(const ops
 std::vector<KernelReport> precompile_norm_rope(DType dtype, const std::string& arch) {
   return precompile(dtype, arch, [&](DryRun& run) {
     for (const int width : {8, 1}) ops::dry_rowwise_steps(run, dtype, width);
+    ops::dry_routed_products(run, dtype, 1024);
   });
 }
 
@@ -100,8 +102,15 @@ std::vector<KernelReport> precompile_variant_attention(DType dtype, int head_dim
 
 std::vector<KernelReport> precompile_selected_attention(DType dtype, int head_dim, int value_dim,
                                                         const std::string& arch) {
-  return precompile_flash({.dtype = dtype, .head_dim = head_dim, .value_dim = value_dim, .selected_keys = 1},
-                          arch);
+  auto reports = precompile_flash(
+      {.dtype = dtype, .head_dim = head_dim, .value_dim = value_dim, .selected_keys = 1}, arch);
+  // The indexer's target depends on how many of the channels are rotated. Models have 64, or none.
+  const auto targets = precompile(dtype, arch, [&](DryRun& run) {
+    for (const int rotated : {0, 64})
+      ops::dry_expanded_target(run, dtype, 1024, std::max(head_dim - rotated, 0), rotated);
+  });
+  reports.insert(reports.end(), targets.begin(), targets.end());
+  return reports;
 }
 
 std::vector<KernelReport> precompile_sparse_attention(DType dtype, int head_dim, int value_dim,
@@ -118,6 +127,7 @@ std::vector<KernelReport> precompile_mla_attention(DType dtype, int key_dim, int
   return precompile(dtype, arch, [&](DryRun& run) {
     for (const int heads : {64, 128}) {
       for_each_mode({dtype, key_dim, value_dim, heads}, [&](const auto& call) { ops::dry_step(run, call); });
+      ops::dry_target_step(run, {dtype, key_dim, value_dim, heads, 16, 1});
     }
   });
 }
@@ -128,6 +138,7 @@ std::vector<KernelReport> precompile_indexer(DType dtype, int index_heads, int i
   return precompile(dtype, arch, [&](DryRun& run) {
     for_each_mode({dtype, key_dim, key_dim, heads},
                   [&](const auto& call) { ops::dry_indexer_step(run, call, index_heads, index_dim); });
+    ops::dry_served_steps(run, dtype, 16, index_heads, index_dim);
   });
 }
 

@@ -10,9 +10,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "problem/limits.hpp"
 #include "problem/visible_keys.hpp"
+#include "rowwise/routes.hpp"
 
 namespace foveal::ops {
 
@@ -30,6 +32,9 @@ struct IndexerScores {
 struct IndexerTopkProblem {
   IndexerScores scores;  // by ranges
   TensorView indices;    // [T,topk], int32
+  /// The rows of `index_q` and `index_k` have been rounded to FP8, so the FP8 tensor cores can multiply them.
+  bool is_fp8 = false;
+  std::optional<TensorView> chosen_scores;  // [T,topk], fp32: those of the selected keys, then zeros
 };
 
 struct IndexerBlockTopkProblem {
@@ -47,10 +52,23 @@ struct IndexerTargetProblem {
   TensorView head_sum;  // [T,K] with indices, else [T,S]; fp32, aligned to 4 bytes only
 };
 
+/// The target of the early tokens of a mixed attention, from their expanded keys. Not every back end has it.
+struct ExpandedTargetProblem {
+  TensorView q;  // [T,H,N+R], rotated
+  TensorView k;  // [T,H,N+R]; the last R channels are the same for all heads
+  std::int64_t plain;
+  TensorView lse;  // [T,H], fp32, with any strides
+  RouteTokens early;
+  TensorView indices;  // [T,K]
+  float scale = 1;
+  TensorView head_sum;  // [T,K], fp32; added to
+};
+
 struct IndexerLossProblem {
   IndexerScores scores;
   TensorView head_sum;  // replaced by softmax(I) - p, or by zeros in a row that has no loss
   TensorView loss;      // [T], fp32
+  std::optional<TensorView> known_scores;  // like `head_sum`; it saves computing them
 };
 
 /// The gradient of a score is dloss · dscores, and that of the ReLU at 0 is 0.

@@ -22,6 +22,15 @@ struct MlaAttentionProblem {
   std::optional<TensorView> sink;        // [H], fp32
   float scale = 1;                       // finite, of any sign
   std::optional<TensorView> max_logits;  // [H], fp32, to be raised from -∞; only in a forward
+  std::optional<TensorView> records;     // a back end's own scratch, for an `MlaTargetProblem`
+  /// int32 [1]. If it is 0, no query has a key, and a back end may leave `out`, `lse` and `dq` as they are.
+  std::optional<TensorView> is_wanted;
+};
+
+/// A forward on indices that also gives the indexer's target.
+struct MlaTargetProblem {
+  MlaAttentionProblem attention;
+  TensorView head_sum;  // [T,K], fp32; zero at first
 };
 
 /// Both backwards arrive in this form; the whole one zeroes its tables first and converts them afterwards.

@@ -171,6 +171,19 @@ TEST_P(LaunchPlans, TheIndexerTakesBoundedScratchBesideItsKeys) {
   }
 }
 
+TEST_P(LaunchPlans, ALayersOwnStepsTakeBoundedScratch) {
+  for (const std::int64_t tokens : {1, 5000, 1 << 17}) {
+    for (const std::int64_t heads : {1, 128, 200}) {
+      const DryMlaAttention call{DType::kBFloat16, 576, 512, heads, tokens, 2048};
+      EXPECT_LE(check([&](DryRun& run) { ops::dry_target_step(run, call); }), 640 * kMiB);
+    }
+    EXPECT_LE(check([&](DryRun& run) { ops::dry_served_steps(run, DType::kFloat16, tokens, 64, 128); }),
+              132 * tokens + 600 * kMiB);
+    check([&](DryRun& run) { ops::dry_expanded_target(run, DType::kBFloat16, tokens, 192, 64); });
+    check([&](DryRun& run) { ops::dry_routed_products(run, DType::kBFloat16, tokens); });
+  }
+}
+
 TEST_P(LaunchPlans, MaskPlanningTakesLittleBesideItsCells) {
   for (const std::int64_t batch : {1, 300}) {
     for (const std::int64_t tokens : {1, 4097, 1 << 20}) {

@@ -61,6 +61,7 @@ CASES = [
     blocks.Loss("pooled-loss", 72, Blocks(4, pooled=True, tail=True), 5, (1, 4, 32), heads=(4, 2, 160)),
     blocks.Loss("maxima-loss", 72, Blocks(8, last=1), 3, (2, 1, 32), False, heads=(4, 2, 160)),
     indexer.Selection("topk-long", 70, 70, 4, 32, long=True, topk=20),
+    indexer.Selection("topk-fp8", 70, 70, 4, 64, topk=20, quantize="fp8"),
     indexer.Loss("sparse-loss", 40, 90, 4, 32, slots=24, heads=16, width=160),
     indexer.Loss("dense-loss", 40, 50, 4, 32, slots=None, heads=16, width=160),
     indexer.Loss("long-loss", 70, 70, 4, 32, long=True, slots=None, heads=16, width=160),
@@ -72,6 +73,7 @@ CASES = [
         for kind in csa.KINDS.values()
     ),
     LAYER,
+    layer.PackedLayer("packed-layer", 100, replace(CONFIG, expanded_tokens=50), steps=1, length=50),
     layer.Layer("dense-layer", 50, replace(CONFIG, index_topk=None), steps=1),
 ]
 

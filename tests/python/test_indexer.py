@@ -170,8 +170,9 @@ def test_sparse_loss_around_tile_edges(device, slots, deterministic):
     loss(device, 11, 300, slots=slots, widths=SMALL, deterministic=deterministic).check()
 
 
-def test_a_target_too_large_to_keep_is_recomputed(device, monkeypatch):
-    case = loss(device, 20, 200, slots=150, widths=SMALL, deterministic=True)
+@both_forms
+def test_a_target_too_large_to_keep_is_recomputed(device, slots, monkeypatch):
+    case = loss(device, 20, 200, slots=slots, widths=SMALL, deterministic=True)
     expected = case.check()
     monkeypatch.setattr(indexer, "_MAX_KEPT_SLOTS", 0)
     assert_identical(case.run(), expected)

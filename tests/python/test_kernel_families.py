@@ -105,6 +105,14 @@ def test_decoding(queries, num_splits):
     assert_near(run("cuda"), run("cpu"), BF16)
 
 
+def test_selection_in_fp8():
+    torch.manual_seed(0)
+    operands = torch.randn(11, 64, 128).to(BF16), torch.randn(700, 128).to(BF16), torch.randn(11, 64)
+    moved = foveal.indexer_topk(*(x.cuda() for x in operands), 70, quantize="fp8").cpu()
+    shared = (moved[:, :, None] == foveal.indexer_topk(*operands, 70, quantize="fp8")[:, None]).sum((1, 2))
+    assert shared.min() >= 69  # A near-tie may fall either way.
+
+
 def test_causal_ranges():
     offsets = int32([2, 9, 9, 700, 650, 2900], "cpu")
     moved = foveal.causal_ranges(offsets.cuda(), 3000)
@@ -120,9 +128,10 @@ def test_merge():
     torch.testing.assert_close(moved, list(tensors), check_device=False)
 
 
-@pytest.mark.parametrize("kind", ["mixed", "warmup", "csa"])
+@pytest.mark.parametrize("kind", ["mixed", "both routes", "warmup", "csa"])
 def test_layer(kind):
-    make = csa_cases.make_layer if kind == "csa" else partial(make_layer, **KINDS[kind])
+    kinds = KINDS | {"both routes": {"expanded_tokens": 20}}
+    make = csa_cases.make_layer if kind == "csa" else partial(make_layer, **kinds[kind])
     torch.manual_seed(0)
     hidden, dout, options = padded_batch("cpu", BF16)
 

@@ -259,6 +259,41 @@ def test_indexer_loss(device, kind):
     check(partial(case.loss, kind), partial(case.loss_formula, kind), case.indexer, upstream, case.dtype)
 
 
+@pytest.mark.parametrize(("early", "heads"), [(0, 4), (0, 72), (40, 4)])
+def test_the_target_that_comes_with_the_attention(device, early, heads):
+    case = Attention(device, heads=heads)
+    q, kv, up = case.inputs.values()
+    # Later keys score higher, so that the softmax rescales what it has summed.
+    scores = case.scores(q, kv * torch.linspace(0.1, 6, 150, device=device)[:, None].to(kv.dtype), up)
+    indices = foveal.indexer_topk(**case.indexer, topk=140, starts=case.causal.starts, ends=case.causal.ends)
+    indices[::3, 1::5] = -1
+    tokens = core.EarlyTokens(case.sequences, early, early) if early else None
+    out, target = core.attention_and_target(scores, up[:, 128:], indices, tokens)
+    if tokens:
+        expected, lse = core.mixed_attention(scores, up[:, 128:], indices, tokens)
+    else:
+        expected, lse = core.absorbed_attention(scores, up[:, 128:], core.Keys(indices))
+    assert torch.equal(out, expected) and not target[indices < 0].any()
+    apart = core.mla_indexer_target(scores, lse, core.Keys(indices))
+    if early and case.dtype != FP32:  # The two routes round their operands differently.
+        assert (target - apart).norm() < 0.03 * apart.norm()
+    else:
+        torch.testing.assert_close(target, apart, rtol=1e-5 if case.dtype == FP32 else 2**-8, atol=1e-9)
+    torch.testing.assert_close(target.sum(1), heads * (indices >= 0).any(1).float(), rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize("topk", [20, 200])
+def test_a_loss_on_the_selections_own_scores(device, topk):
+    case = Attention(device)
+    indexer = core.Indexer(**case.indexer)
+    indices, scores = core.select_with_scores(indexer, case.causal, topk)
+    ranges = {"starts": case.causal.starts, "ends": case.causal.ends}
+    assert torch.equal(indices, foveal.indexer_topk(**case.indexer, topk=topk, **ranges))
+    assert not scores[indices < 0].any()
+    loss = partial(core.target_loss, indexer, torch.rand_like(scores), core.Keys(indices))
+    assert torch.equal(loss(scores=scores), loss()) and not torch.equal(loss(scores=2 * scores), loss())
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_tokens_is_no_work(device, kind):
     with no_kernel_work():

@@ -40,6 +40,17 @@ def test_packed_documents(device, expanded_tokens):
     assert_routes_agree(device, expanded_tokens, hidden, dout, **packing)
 
 
+def test_tiles_that_a_route_skips_may_hold_anything(device):
+    hidden, dout = normal(2, 1400, device=device)
+    if device != "cpu":  # Scratch is cut from the blocks that these leave.
+        [torch.full((size,), torch.nan, device=device) for size in (1 << 24, *[1 << 17] * 64)]
+    packing = {
+        "cu_seqlens": int32([5, 300, 1000, 1000, 1390], device),
+        "seqused": int32([295, 690, 0, 200], device),
+    }
+    assert_routes_agree(device, 260, hidden, dout, **packing)
+
+
 @pytest.mark.parametrize("expanded_tokens", [100, 140])
 def test_a_batch(device, expanded_tokens):
     assert_routes_agree(device, expanded_tokens, *normal(2, 3, 140, device=device))

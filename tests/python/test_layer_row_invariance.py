@@ -46,7 +46,8 @@ def test_a_fixed_route_and_token_count_give_a_token_the_same_bits(device, kind):
 
 
 @torch.no_grad()
-def test_the_mixed_route_depends_on_the_packing(device):
-    layer = layer_cases.make_layer(device, expanded_tokens=128)
+@pytest.mark.parametrize(("expanded_tokens", "is_same"), [(70, True), (20, False)])
+def test_a_later_document_keeps_its_routes_unless_documents_are_long(device, expanded_tokens, is_same):
+    layer = layer_cases.make_layer(device, expanded_tokens=expanded_tokens)
     document, other = normal(101, device=device), normal(130, device=device)
-    assert not torch.equal(packed(layer, document)[0], packed(layer, other, document)[1])
+    assert torch.equal(packed(layer, document, other)[0], packed(layer, other, document)[1]) == is_same

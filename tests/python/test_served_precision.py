@@ -96,6 +96,43 @@ def test_the_selection_and_the_loss(device, recipe, tokens, keys):
     assert torch.equal(actual["indices"], foveal.indexer_topk(*inputs, 7)) == (tokens * keys == 0)
 
 
+@pytest.mark.parametrize(
+    ("heads", "width", "dtype"), [(64, 128, BF16), (24, 64, torch.float16), (4, 32, BF16)]
+)
+def test_a_selection_in_fp8(device, heads, width, dtype):
+    """Hopper's FP8 tensor cores keep about 13 bits of a sum, so near-ties may fall either way."""
+    torch.manual_seed(0)
+    index_q, index_k = (
+        (torch.randn(*rows, width) * 2.0 ** torch.randint(-3, 3, (*rows, 1))).to(device, dtype)
+        for rows in ((70, heads), (333,))
+    )
+    index_k[200:260] = index_k[100:160]
+    weights = torch.randn(70, heads, device=device)
+    indices = foveal.indexer_topk(index_q, index_k, weights, 100, quantize="fp8").long()
+    q, k = (quantize_index(x, "fp8").double() for x in (index_q, index_k))
+    scores = formulas.index_scores(q, k, weights.double(), True)
+    visible = torch.ones_like(scores, dtype=torch.bool).tril(333 - 70)
+    chosen = torch.zeros_like(visible).scatter(1, indices, True)
+    assert (chosen & visible).sum(1).eq(100).all()
+    assert (chosen[:, 100:160] >= chosen[:, 200:260]).all(), "a tie went to the higher index"
+    gap = scores.where(visible & ~chosen, -math.inf).amax(1) - scores.where(chosen, math.inf).amin(1)
+    assert (gap <= 2**-10 * scores.abs().amax(1)).all()
+    last = q[-3:].to(dtype), k.to(dtype), weights[-3:]
+    alone = foveal.indexer_topk(*last, 100, quantize="fp8", prequantized=True)
+    assert torch.equal(alone, indices[-3:].int())
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("width", "dtype"), [(128, BF16), (32, torch.float16)])
+def test_a_gpu_rounds_to_the_same_bits_as_the_cpu(gpu, recipe, width, dtype):
+    every = torch.randint(-(2**15), 2**15, (999, width), dtype=torch.int16).view(dtype)
+    exponents = torch.linspace(-140, 127, 3000)[:, None]
+    x = torch.cat([every, every.nan_to_num(), (torch.randn(3000, width) * 2**exponents).to(dtype)])
+    for rotate in (True, False):
+        actual, expected = (quantize_index(each, recipe, rotate=rotate) for each in (x.to(gpu), x))
+        torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_autocast_comes_before_the_rotation(device):
     index_q, index_k, weights = torch.randn(40, 8, 64), torch.randn(40, 64), torch.randn(40, 8)
     index_q, index_k, weights = (x.to(device) for x in (index_q, index_k, weights))

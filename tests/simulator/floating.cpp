@@ -139,6 +139,12 @@ u64 to_integer(double x, Type type) {
 }
 
 Action convert(Instruction& in, const std::string& rounding) {
+  if (rounding == "rn" && in.take("e4m3x2") && in.take("satfinite")) {
+    const auto pack = [](u64 a, u64 b) {
+      return E4M3::encode(Single::decode(a)) << 8 | E4M3::encode(Single::decode(b));
+    };
+    return lanewise(in, pack, in.type(), in.type());
+  }
   const Type to = in.type();
   const Type from = in.types.at(1);
   if (to.kind == Type::kBFloat && !rounding.empty() && rounding != "rn") return {};

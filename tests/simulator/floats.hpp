@@ -31,6 +31,25 @@ struct BFloat {
   }
 };
 
+struct E4M3 {
+  static float decode(u64 bits) {
+    const int exponent = static_cast<int>(bits >> 3 & 15);
+    const auto fraction = static_cast<float>(bits & 7);
+    const float size = (bits & 0x7f) == 0x7f ? NAN
+                       : exponent == 0       ? fraction / 512
+                                             : std::ldexp(8 + fraction, exponent - 10);
+    return (bits & 0x80) != 0 ? -size : size;
+  }
+  /// It saturates.
+  static u64 encode(float x) {
+    if (std::isnan(x)) return 0x7f;
+    const float size = std::fmin(std::abs(x), 448.F);
+    const int exponent = std::ilogb(std::fmax(size, 0x1p-6F));
+    const auto steps = static_cast<u64>(std::nearbyint(std::ldexp(size, 3 - exponent)));
+    return (std::signbit(x) ? 0x80 : 0) + u64{8} * (exponent + 6) + steps;
+  }
+};
+
 /// For where speed does not matter. Of a pair, these take and give one half.
 inline double decode_float(Type type, u64 bits) {
   if (type.kind == Type::kBFloat) return BFloat::decode(bits);

@@ -1,4 +1,4 @@
-// The tensor cores, for 16-bit operands and float32 sums, and the moves of their matrices.
+// The tensor cores, for 16-bit or E4M3 operands and float32 sums, and the moves of their matrices.
 //
 // Each warp of a wgmma computes its own 16 rows, at once: NVRTC's PTX copies accumulators that are in flight,
 // and leaves it to the assembler to remove the copies. The wait then checks that shared memory still holds
@@ -155,6 +155,11 @@ void watch(Warp& warp, const SharedOperand& operand, u32 first_block, u32 blocks
   });
 }
 
+/// The second of the two in 16 bits.
+struct UpperE4M3 {
+  static float decode(u64 bits) { return E4M3::decode(bits >> 8); }
+};
+
 template <class Format>
 Action wgmma(const Instruction& in) {
   const bool a_is_shared = in.arguments.at(1).items.size() == 1;
@@ -181,6 +186,33 @@ Action wgmma(const Instruction& in) {
       right.read<Format>(block, [&](int n, int k, float x) { b.set(n, k, x); });
       multiply(warp, a, b, &sums[4 * block], accumulates ? &sums[4 * block] : nullptr);
     }
+    watch(warp, right, 0, sums.size() / 4);
+  };
+}
+
+/// The hardware keeps fewer bits of these sums than this does.
+Action wgmma_e4m3(const Instruction& in) {
+  if (in.arguments.at(1).items.size() != 1 || in.operand(4).constant != 1 || in.operand(5).constant != 1)
+    return {};
+  return [arguments = in.arguments](Warp& warp, Mask lanes) {
+    if (!is_whole(warp, lanes)) return;
+    const SharedOperand left(warp, arguments[1].items[0], false);
+    const SharedOperand right(warp, arguments[2].items[0], false);
+    const std::vector<Operand>& sums = arguments[0].items;
+    const u32 first = warp.index % 4 * 2;
+    const auto multiply_bytes = [&]<class Byte>(Byte /*which*/, bool accumulates) {
+      Left a;
+      for (int h = 0; h < 2; ++h)
+        left.read<Byte>(first + h, [&](int i, int k, float x) { a.set(8 * h + i, k, x); });
+      for (u32 block = 0; block < sums.size() / 4; ++block) {
+        Right b;
+        right.read<Byte>(block, [&](int n, int k, float x) { b.set(n, k, x); });
+        multiply(warp, a, b, &sums[4 * block], accumulates ? &sums[4 * block] : nullptr);
+      }
+    };
+    multiply_bytes(E4M3{}, warp.test(arguments[3].items[0]) != 0);
+    multiply_bytes(UpperE4M3{}, true);
+    watch(warp, left, first, 2);
     watch(warp, right, 0, sums.size() / 4);
   };
 }
@@ -244,8 +276,10 @@ Action decode_matrix(Instruction& in) {
         warp.products.retire(warp.products.before_last(pending), [](auto& check) { check(); });
     };
   }
-  const std::string shape = "m64n" + std::to_string(2 * in.arguments.at(0).items.size()) + "k16";
-  if (!has_16_bit_operands(in) || !in.take("mma_async") || !in.take(shape)) return {};
+  const std::string shape = "m64n" + std::to_string(2 * in.arguments.at(0).items.size());
+  if (!in.take("mma_async")) return {};
+  if (in.take(shape + "k32") && in.take("e4m3") && in.take("e4m3")) return wgmma_e4m3(in);
+  if (!has_16_bit_operands(in) || !in.take(shape + "k16")) return {};
   return in.types[1].kind == Type::kBFloat ? wgmma<BFloat>(in) : wgmma<Half>(in);
 }
 

@@ -46,8 +46,9 @@ struct DsaOptions {
   /// With 0, the loss is not computed.
   double loss_coefficient = 0;
   Reduction loss_reduction = Reduction::kMean;
-  /// So many leading tokens attend to their selection in expanded form; see `mixed_attention_forward`. The
-  /// default is the fastest: none on the CPU, and about four times `topk` on a GPU at DeepSeek's sizes.
+  /// So many leading tokens of a sequence attend to their selection in expanded form; see
+  /// `mixed_attention_forward`. The default is the fastest: none on the CPU, and about four times `topk` on a
+  /// GPU at DeepSeek's sizes.
   std::int64_t expanded_tokens = kAutomaticExpandedTokens;
 };
 

@@ -52,9 +52,12 @@ struct MlaCoreInputGrads {
 
 /// Absorbs `k_up` into the queries, attends to the latent rows and applies `v_up`. `latent_out` [T,H,C] is
 /// what the attention gave before that, which the backward needs.
+///
+/// With indices, `target` (fp32 [T,K]) receives that of `mla_indexer_target`, for less work than that takes.
 void absorbed_attention_forward(const Context& context, const MlaCoreInputs& inputs, const KeySelection& keys,
                                 const MlaCoreOptions& options, const MlaCoreOutputs& outputs,
-                                const TensorView& latent_out);
+                                const TensorView& latent_out,
+                                const std::optional<TensorView>& target = std::nullopt);
 
 void absorbed_attention_backward(const Context& context, const MlaCoreInputs& inputs,
                                  const KeySelection& keys, const MlaCoreOptions& options,
@@ -72,7 +75,8 @@ void expanded_attention_backward(const Context& context, const MlaCoreInputs& in
                                  const MlaCoreOutputs& outputs, const TensorView& dheads,
                                  const MlaCoreInputGrads& input_grads);
 
-/// The leading tokens of a packed causal batch.
+/// The leading tokens of a packed causal batch. The first `min(count, longest)` tokens of each later sequence
+/// are early too, unless the mean length of the sequences is over three times that.
 struct EarlyTokens {
   PackedSequences sequences;  ///< of the whole batch
   std::int64_t count;
@@ -84,7 +88,8 @@ struct EarlyTokens {
 /// within each sequence and without repeats, as `indexer_topk` makes them. `latent_out` is [T-count,H,C].
 void mixed_attention_forward(const Context& context, const MlaCoreInputs& inputs, const TensorView& indices,
                              const EarlyTokens& early, const MlaCoreOptions& options,
-                             const MlaCoreOutputs& outputs, const TensorView& latent_out);
+                             const MlaCoreOutputs& outputs, const TensorView& latent_out,
+                             const std::optional<TensorView>& target = std::nullopt);
 
 void mixed_attention_backward(const Context& context, const MlaCoreInputs& inputs, const TensorView& indices,
                               const EarlyTokens& early, const MlaCoreOptions& options,
@@ -96,10 +101,11 @@ void mla_indexer_target(const Context& context, const MlaScoreInputs& inputs, co
                         const KeySelection& keys, const MlaCoreOptions& options, const TensorView& target);
 
 /// The indexer's loss (fp32 [T]) against a target, to which other ranks may have added their heads.
-/// `dscores`, for the backward, has the shape of the target and may be the target itself.
+/// `dscores`, for the backward, has the shape of the target and may be the target itself. `scores`, of
+/// that shape too, are the indexer's, if the caller has them.
 void target_loss_forward(const Context& context, const IndexerInputs& indexer, const TensorView& target,
                          const KeySelection& keys, const IndexerOptions& options, const TensorView& loss,
-                         const TensorView& dscores);
+                         const TensorView& dscores, const std::optional<TensorView>& scores = std::nullopt);
 
 void target_loss_backward(const Context& context, const IndexerInputs& indexer, const TensorView& dscores,
                           const KeySelection& keys, const IndexerOptions& options, const TensorView& dloss,

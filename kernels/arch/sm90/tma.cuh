@@ -71,6 +71,13 @@ __device__ inline void store_bytes(void* to, const void* from_shared, u32 bytes)
                : "memory");
 }
 
+/// The same for bytes that should be the first to leave L2.
+__device__ inline void stream_bytes(void* to, const void* from_shared, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(to),
+               "r"(shared_address(from_shared)), "r"(bytes), "l"(evict_first_policy())
+               : "memory");
+}
+
 __device__ inline void add_floats(void* to, const void* from_shared, u32 bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
                "r"(shared_address(from_shared)), "r"(bytes)

@@ -37,8 +37,14 @@ __device__ void start_product(Accumulator<kWidth>& sums, SharedOperand<kRowsA, k
   open_product();
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<kWidth>::template from_shared<Element, kTransposeA, kTransposeB>(
-        sums.values, a.descriptor(step), b.descriptor(step), step > 0 || sum == Sum::kAdd);
+    const bool adds = step > 0 || sum == Sum::kAdd;
+    if constexpr (kIsFloat8<Element>) {
+      static_assert(!kTransposeA && !kTransposeB);
+      Wgmma<kWidth>::from_shared_fp8(sums.values, a.descriptor(step), b.descriptor(step), adds);
+    } else {
+      Wgmma<kWidth>::template from_shared<Element, kTransposeA, kTransposeB>(sums.values, a.descriptor(step),
+                                                                             b.descriptor(step), adds);
+    }
   }
   commit_product();
 }

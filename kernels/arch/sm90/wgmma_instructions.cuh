@@ -65,6 +65,14 @@ struct Wgmma;
                    : "r"(a), "r"(b), "r"(accumulate), "C"(Element::kPtxOperands),                 \
                      "n"(kTransposeA), "n"(kTransposeB), "n"(kHighA));                            \
     }                                                                                             \
+    static __device__ void from_shared_fp8(float* d, u32 a, u32 b, u32 accumulate) {              \
+      asm volatile("{ .reg .pred p; .reg .b64 a, b; setp.ne.u32 p, %" #I2 ", 0;"                  \
+                   " mov.b64 a, {%" #I0 ", 0x40000040}; mov.b64 b, {%" #I1 ", 0x40000040};"       \
+                   " wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" FOVEAL_NAMES_##N \
+                   "}, a, b, p, 1, 1; }"                                                          \
+                   : FOVEAL_SUMS_##N                                                              \
+                   : "r"(a), "r"(b), "r"(accumulate));                                            \
+    }                                                                                             \
     template <class Element, int kTransposeB>                                                     \
     static __device__ void from_registers(float* d, const u32* a, u32 b, u32 accumulate) {        \
       asm volatile("{ .reg .pred p; .reg .b64 b; setp.ne.u32 p, %" #I5 ", 0;"                     \

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "arch/sm90/limits.hpp"
+#include "attention/hopper/records.hpp"
 #include "base/tensor_map.hpp"
 #include "indexer/params.hpp"
+#include "rowwise/routes.hpp"
 
 namespace foveal::hopper {
 
@@ -52,6 +54,50 @@ struct SumHeadsPlan {
 struct SumHeadsParams : foveal::SumHeadsParams {
   TensorMap q_map;
   TensorMap k_map;  // for ranges
+};
+
+struct SumRecordsParams {
+  MlaRecords records;
+  VisibleKeys visible;  // by indices
+  ScoreMatrix sums;     // zero at first
+  int heads;
+};
+
+inline constexpr int kSumRecordsThreads = 256;
+
+/// How `indexer_sum_expanded` lays out a block. Its queries and keys come in panels of `kRows` rows.
+struct SumExpandedPlan {
+  static constexpr int kRows = 128;
+  static constexpr int kKeys = 2 * kRows;
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static constexpr int kPanels = 14;  // in all of shared memory
+  /// So many neighbouring tiles of queries meet their keys at the same time, and share them in L2.
+  static constexpr int kBand = 16;
+
+  int plain_panels;
+  int rotated_panels;
+
+  /// The rotated part of the keys is the same for all heads, and stays. The rest passes through a ring.
+  constexpr int stages() const { return kPanels - 2 * rotated_panels; }
+  constexpr int panels_per_head() const { return 3 * plain_panels + rotated_panels; }
+  constexpr bool fits() const { return plain_panels > 0 && panels_per_head() < stages(); }
+};
+
+struct SumExpandedParams {
+  TensorMap q_plain;  // [head, token, channel], as are the other three
+  TensorMap q_rotated;
+  TensorMap k_plain;
+  TensorMap k_rotated;
+  const float* lse;
+  i64 lse_token_stride;
+  i64 lse_head_stride;
+  RouteTokens early;
+  const int* indices;  // [token, slot]
+  float* sums;         // likewise; added to
+  int slots;
+  int heads;
+  int key_tiles;  // the most that a tile of queries can see
+  float scale;
 };
 
 inline constexpr int kIndexerBackwardStages = 3;

@@ -121,6 +121,7 @@ class Summer {
       const int tile = turn / Traits::kGroups;
       const int column = item_.column(tile) + fragment_row() + lane_index() % 2 * 8;
       const int index = Traits::kGathers ? list[column] : 0;
+      const float key_scale = scale_of(column);
       Accumulator<Traits::kColumns> dots;
       multiply(dots, tile, turn > 0, turn + 1 < turns);
 #pragma unroll
@@ -129,7 +130,7 @@ class Summer {
         const bool sees = has_query && (Traits::kGathers ? list.is_key(index)
                                                          : shared_.ranges[first_query + pair].holds(column));
         store_head_sum<Traits::kTerm>(params_, first_row + pair * params_.sums.stride + column,
-                                      sum_two_queries(dots, pair), sees);
+                                      sum_two_queries(dots, pair) * key_scale, sees);
       }
     }
   }
@@ -139,6 +140,11 @@ class Summer {
   using Summand = Term<Traits::kTerm>;
   static constexpr int kTurnBarrier = 1;
   static constexpr int kLastPanel = Traits::kPanels - 1;
+
+  __device__ float scale_of(int key) const {
+    static_assert(!kIsFloat8<Element> || !Traits::kGathers);
+    return kIsFloat8<Element> ? __ldg(params_.key_scales + smaller(key, params_.visible.keys - 1)) : 1.f;
+  }
 
   __device__ void multiply(Accumulator<Traits::kColumns>& dots, int tile, bool awaits_turn,
                            bool passes_turn) {

@@ -271,6 +271,7 @@ __global__ __launch_bounds__(kMlaThreads,
   using namespace mla_backward_roles;
   static_assert(sizeof(SharedPlan<Traits>) <= kMaxSharedBytes);
   auto& shared = shared_plan<SharedPlan<Traits>>();
+  if (params.forward.is_wanted && __ldg(params.forward.is_wanted) == 0) return;
   const int query = blockIdx.x / params.forward.head_groups;
   const int first_head = blockIdx.x % params.forward.head_groups * kMlaHeads;
 

@@ -303,11 +303,11 @@ class Loader {
 };
 
 /// With an odd number of panels of values, the second summer also sums the panel of P, and drops the result.
-template <class Traits, int kIndex>
+template <class Traits, int kIndex, bool kRecords = false>
 class Summer {
  public:
-  __device__ Summer(const MlaParams& params, SharedPlan<Traits>& shared)
-      : params_(params), shared_(shared), loader_(params, shared) {}
+  __device__ Summer(const MlaForwardParams& params, SharedPlan<Traits>& shared)
+      : params_(params.common), records_(params.records), shared_(shared), loader_(params.common, shared) {}
 
   __device__ void run() {
 #pragma unroll 1
@@ -323,7 +323,9 @@ class Summer {
         const float2 factors = await_factors();
         if (__any_sync(kAllLanes, factors.x != 1.f || factors.y != 1.f))
           out_.scale_rows({factors.x, factors.y});
+        if constexpr (kRecords) record(records_.of(shared_.tickets[turn])[left], factors, left > 0);
         if (left > 0) add_tile();
+        if constexpr (kRecords) wait_stores_read();
         refill();
       }
       write_rows(Item(params_, shared_.tickets[turn]));
@@ -339,6 +341,15 @@ class Summer {
     const u32 stage = shared_.ring.stage(use_);
     shared_.weighed[stage].wait(use_ / kStages);
     return shared_.factors[stage][quad_index()];
+  }
+
+  __device__ void record(MlaRecord& to, float2 factors, bool has_tile) const {
+    if (lane_index() % 4 == 0) *reinterpret_cast<float2*>(to.factors[anew(quad_index())]) = factors;
+    if (has_tile && warp_index() % 4 == 0 && elect_one()) {
+      stream_bytes(to.weights, &shared_.weights(use_), sizeof(to.weights));
+      commit_stores();
+    }
+    __syncwarp();
   }
 
   __device__ void add_tile() {
@@ -366,6 +377,7 @@ class Summer {
   }
 
   const MlaParams& params_;
+  const MlaRecords& records_;
   SharedPlan<Traits>& shared_;
   Loader<Traits, kIndex * kPanels, kIndex == 0 ? kPanels : Traits::kKeyPanels> loader_;
   u32 use_ = 0;
@@ -374,12 +386,13 @@ class Summer {
 
 }  // namespace mla_forward_roles
 
-template <class Traits, bool kMaxLogits>
+template <class Traits, bool kMaxLogits, bool kRecords>
 __global__ __launch_bounds__(kMlaThreads, 1) void mla_forward(const __grid_constant__ MlaForwardParams all) {
   using namespace mla_forward_roles;
   const MlaParams& params = all.common;
   static_assert(sizeof(SharedPlan<Traits>) <= kMaxSharedBytes);
   auto& shared = shared_plan<SharedPlan<Traits>>();
+  if (params.is_wanted && __ldg(params.is_wanted) == 0) return;
   if (threadIdx.x == 0) {
     shared.ring.init(2 * kWarpgroupThreads, 8);
     for (Barrier& barrier : shared.weighed) barrier.init(4);
@@ -396,10 +409,10 @@ __global__ __launch_bounds__(kMlaThreads, 1) void mla_forward(const __grid_const
     Scorer<Traits, kMaxLogits>(all, shared).run();
   } else if (warpgroup == 1) {
     shrink_registers<kSummerRegisters>();
-    Summer<Traits, 0>(params, shared).run();
+    Summer<Traits, 0>(all, shared).run();
   } else {
     shrink_registers<kSummerRegisters>();
-    Summer<Traits, 1>(params, shared).run();
+    Summer<Traits, 1, kRecords>(all, shared).run();
   }
 }
 

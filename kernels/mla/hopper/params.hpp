@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/sm90/limits.hpp"
+#include "attention/hopper/records.hpp"
 #include "base/tensor_map.hpp"
 #include "mla/range.hpp"
 
@@ -30,11 +31,15 @@ struct MlaParams {
   int queries;
   int heads;
   int head_groups;
+  const int* is_wanted;  // may be null; 0 ends the kernel at once
 };
+
+static_assert(MlaRecord::kHeads == kMlaHeads && MlaRecord::kKeys == kMlaKeys);
 
 struct MlaForwardParams {
   MlaParams common;
-  float* max_logits;  // [head]; only for the kernel that raises them
+  float* max_logits;   // [head]; only for the kernel that raises them
+  MlaRecords records;  // only for the kernel that leaves them
 };
 
 /// What a backward kernel does with its share of dKV.

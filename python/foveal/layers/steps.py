@@ -122,6 +122,13 @@ def run_indexer(
         return quantized(indexer(batch, query_latent), config.index_quantize)
 
 
+def has_losses(operands: core.Indexer | None, config: Any, mode: str, weights: Tensor | None) -> bool:
+    """Whether the tokens' losses count."""
+    return (
+        operands is not None and mode != "frozen" and (weights is not None or config.indexer_loss_coeff != 0)
+    )
+
+
 def reduced_loss(
     token_losses: Callable[[core.Indexer], Tensor],
     operands: core.Indexer | None,
@@ -133,7 +140,7 @@ def reduced_loss(
     """The layer's loss, a float32 scalar. `token_losses` is called only if the losses count."""
     if operands is None or mode == "frozen":
         return batch.hidden.new_zeros((), dtype=torch.float32)
-    if weights is None and config.indexer_loss_coeff == 0:  # Empty sums give the indexer zero gradients.
+    if not has_losses(operands, config, mode, weights):  # Empty sums give the indexer zero gradients.
         return torch.cat([operand[:0].flatten().float() for operand in operands[:3]]).sum()
     losses = token_losses(operands)
     if weights is None:

@@ -77,16 +77,22 @@ def align_new_weights(ranks: Ranks, shards: Shards, layer: nn.Module, std: float
             nn.init.normal_(weight if rank == ranks.rank else torch.empty_like(weight), std=std)
 
 
-def select(ranks: Ranks, indexer: core.Indexer, visible: core.Keys, topk: int) -> Tensor:
-    """Each rank selects for a stripe of the queries. That divides the work, and all get the same keys."""
+def select(
+    ranks: Ranks, indexer: core.Indexer, visible: core.Keys, topk: int, recipe: str | None = None
+) -> Tensor:
+    """Each rank selects for a stripe of the queries. That divides the work, and all get the same keys.
+
+    The operands have already been rounded by `recipe`.
+    """
     index_q, index_k, weights, relu = indexer
     starts, ends = visible.starts, visible.ends
+    best = partial(indexer_topk, topk=topk, relu=relu, quantize=recipe, prequantized=True)
     if ranks.size == 1:
-        return indexer_topk(index_q, index_k, weights, topk, starts=starts, ends=ends, relu=relu)
+        return best(index_q, index_k, weights, starts=starts, ends=ends)
     assert starts is not None and ends is not None
     per_query = index_q.detach(), weights.detach(), starts, ends
     index_q, weights, starts, ends = (ranks.stripe(x, 0) for x in per_query)
-    own = indexer_topk(index_q, index_k, weights, topk, starts=starts, ends=ends, relu=relu)
+    own = best(index_q, index_k, weights, starts=starts, ends=ends)
     return ranks.join_stripes(own[None], indexer.index_q.shape[0])[0].contiguous()
 
 

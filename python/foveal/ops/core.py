@@ -180,6 +180,25 @@ def mixed_attention(
     return heads, lse.detach()
 
 
+def attention_and_target(
+    scores: Scores, v_up: Tensor, indices: Tensor, early: EarlyTokens | None, *, deterministic: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The heads of `mixed_attention`, or without `early` of `absorbed_attention`, and `mla_indexer_target`.
+
+    On Hopper, the target of the absorbed tokens comes from the attention's own probabilities.
+    """
+    q, kv, k_up, v_up = autocast(scores.q, scores.kv, scores.k_up, v_up)
+    operands = q, kv, k_up, scores.rotation, v_up, indices
+    options = scores.softmax_scale, scores.interleaved, deterministic
+    if early is None:
+        results = mla_core.absorbed_with_target(*operands, None, None, *options)
+    else:
+        results = mla_core.mixed_with_target(
+            *operands, *early.sequences, early.tokens, early.longest, *options
+        )
+    return results[0], results[3].detach()
+
+
 def mla_indexer_target(scores: Scores, lse: Tensor, keys: Keys) -> Tensor:
     """The probabilities of either attention, summed over heads: float32 [T,K], or [T,S] without indices.
 
@@ -190,16 +209,27 @@ def mla_indexer_target(scores: Scores, lse: Tensor, keys: Keys) -> Tensor:
     )
 
 
+def select_with_scores(indexer: Indexer, keys: Keys, topk: int) -> tuple[Tensor, Tensor]:
+    """`indexer_topk` within the ranges of `keys`, and the detached scores of its choice, float32 [T,K]."""
+    operands = *autocast(indexer.index_q.detach(), indexer.index_k.detach()), indexer.weights.detach()
+    return indexer_ops.select_with_scores(*operands, keys.starts, keys.ends, indexer.relu, topk, False)
+
+
 def indexer_target(q: Tensor, kv: Tensor, lse: Tensor, keys: Keys, *, softmax_scale: float) -> Tensor:
     """The same from the arguments of `mla_attention`, whose queries are absorbed already."""
     return indexer_ops.target(*autocast(q.detach(), kv.detach()), lse.detach(), *keys, softmax_scale)
 
 
-def target_loss(indexer: Indexer, target: Tensor, keys: Keys, *, deterministic: bool = False) -> Tensor:
-    """The indexer's KL divergence (float32 [T]) from `mla_indexer_target`, to which other ranks may add."""
+def target_loss(
+    indexer: Indexer, target: Tensor, keys: Keys, *, deterministic: bool = False, scores: Tensor | None = None
+) -> Tensor:
+    """The indexer's KL divergence (float32 [T]) from `mla_indexer_target`, to which other ranks may add.
+
+    `scores` are the indexer's own on these keys, in the shape of the target, if the selection has kept them.
+    """
     index_q, index_k = autocast(indexer.index_q, indexer.index_k)
     return mla_core.target_loss(
-        index_q, index_k, indexer.weights, target, *keys, indexer.relu, deterministic
+        index_q, index_k, indexer.weights, target, *keys, indexer.relu, deterministic, scores
     )[0]
 
 
@@ -207,7 +237,7 @@ def indexer_loss(
     indexer: Indexer, scores: Scores, lse: Tensor, keys: Keys, *, deterministic: bool = False
 ) -> Tensor:
     """`target_loss` of `mla_indexer_target`, in linear memory. Only the indexer gets gradients."""
-    if keys.indices is not None:
+    if keys.indices is not None or indexer_ops.keeps_dscores(scores.q, scores.kv, None):
         return target_loss(indexer, mla_indexer_target(scores, lse, keys), keys, deterministic=deterministic)
     tensors = *autocast(indexer.index_q, indexer.index_k), indexer.weights, *_detached(scores), lse
     return mla_core.dense_loss(

@@ -11,6 +11,20 @@ from foveal.ops._pairs import assumed, key_pairs
 _LOSS_INPUTS = (
     "index_q, index_k, weights, q, kv, lse, indices, starts, ends, softmax_scale, relu, deterministic"
 )
+MOST_KEPT_SLOTS = 2**26  # 256 MiB
+
+
+def keeps_dscores(q: Any, kv: Any, indices: Any, most: int = MOST_KEPT_SLOTS) -> bool:
+    """Whether a loss's forward keeps the scores' gradients, which its backward must otherwise recompute.
+
+    Those of a dense loss may take a quarter as much as the attention's queries, so that memory stays linear.
+    """
+    if isinstance(indices, Tensor):
+        return bool(indices.numel() <= most)
+    if not (isinstance(q, Tensor) and isinstance(kv, Tensor)) or q.dim() != 3 or kv.dim() != 2:
+        return False
+    (queries, heads, width), keys = q.shape, kv.shape[0]
+    return bool(8 * keys <= heads * width) and bool(queries * keys <= most)
 
 
 def score_flops(queries: Tensor, pairs: Any) -> Any:
@@ -47,9 +61,23 @@ def select_blocks(call: Arguments) -> Tensor:
 select_blocks.flops(lambda call, _: score_flops(call.index_q, key_pairs(call, call.index_q, call.index_k)))
 
 
+@operator(
+    "indexer_topk_with_scores(index_q, index_k, weights, starts, ends, relu, SymInt topk, ...)"
+    " -> (indices, Tensor scores)",
+    function="indexer_topk",
+)
+def select_with_scores(call: Arguments) -> tuple[Tensor, Tensor]:
+    check_count("topk", call.topk)
+    scores = floats(call.index_q, call.index_q.shape[:1], [call.topk])
+    return torch.empty_like(scores, dtype=torch.int32), scores
+
+
+select_with_scores.flops(lambda call, results: _select_flops(call, results and results[0]))
+
+
 @operator(f"indexer_loss_forward({_LOSS_INPUTS}, bool keep_dscores, ...) -> (loss, dscores)")
 def loss_forward(call: Arguments) -> tuple[Tensor, Tensor | None]:
-    dscores = floats(call.index_q, call.indices.shape) if call.keep_dscores else None
+    dscores = _pair_floats(call) if call.keep_dscores else None
     return floats(call.index_q, call.index_q.shape[:1]), dscores
 
 
@@ -82,6 +110,10 @@ def _loss_backward_flops(call: Arguments, _: Any) -> int:
 )
 def target(call: Arguments) -> Tensor:
     """The target before it is normalised: float32 [T,K], or [T,S] without indices."""
+    return _pair_floats(call)
+
+
+def _pair_floats(call: Arguments) -> Tensor:
     return floats(
         call.q, call.q.shape[:1], call.kv.shape[:1] if call.indices is None else call.indices.shape[1:]
     )

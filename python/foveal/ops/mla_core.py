@@ -30,15 +30,43 @@ def expanded(call: Arguments) -> tuple[Tensor, Tensor]:
     return _heads_and_lse(call)
 
 
-@operator(f"absorbed_attention_forward({_ABSORBED}) -> (heads, lse, latent_out)", unsaved=(0,))
-def absorbed(call: Arguments) -> tuple[Tensor, ...]:
+def _absorbed_results(call: Arguments) -> tuple[Tensor, ...]:
     return *_heads_and_lse(call), call.q.new_empty(tuple(call.q.shape)[:2] + tuple(call.v_up.shape)[2:3])
 
 
-@operator(f"mixed_attention_forward({_MIXED}) -> (heads, lse, latent_out)")
-def mixed(call: Arguments) -> tuple[Tensor, ...]:
+def _mixed_results(call: Arguments) -> tuple[Tensor, ...]:
     tokens, heads = call.q.shape[:2]
     return *_heads_and_lse(call), call.q.new_empty(tokens - call.early, heads, call.v_up.shape[2])
+
+
+absorbed = operator(f"absorbed_attention_forward({_ABSORBED}) -> (heads, lse, latent_out)", unsaved=(0,))(
+    _absorbed_results
+)
+mixed = operator(f"mixed_attention_forward({_MIXED}) -> (heads, lse, latent_out)")(_mixed_results)
+
+
+@operator(
+    f"absorbed_attention_and_target_forward({_ABSORBED}) -> (heads, lse, latent_out, Tensor target)",
+    function="absorbed_attention_forward",
+    unsaved=(0, 3),
+)
+def absorbed_with_target(call: Arguments) -> tuple[Tensor, ...]:
+    return *_absorbed_results(call), _target_like(call)
+
+
+@operator(
+    f"mixed_attention_and_target_forward({_MIXED}) -> (heads, lse, latent_out, Tensor target)",
+    function="mixed_attention_forward",
+    unsaved=(3,),
+)
+def mixed_with_target(call: Arguments) -> tuple[Tensor, ...]:
+    return *_mixed_results(call), _target_like(call)
+
+
+def _target_like(call: Arguments) -> Tensor:
+    return floats(
+        call.q, call.q.shape[:1], call.kv.shape[:1] if call.indices is None else call.indices.shape[1:]
+    )
 
 
 def _heads_and_lse(call: Arguments) -> tuple[Tensor, Tensor]:
@@ -68,15 +96,17 @@ def _expanded_gradients(call: Arguments, results: tuple, result_grads: tuple) ->
 
 
 @absorbed.gradients(*_DIFFERENTIABLE)
+@absorbed_with_target.gradients(*_DIFFERENTIABLE)
 def _absorbed_gradients(call: Arguments, results: tuple, result_grads: tuple) -> Grads:
-    (_, lse, latent_out), (dheads, _, _) = results, result_grads
+    (lse, latent_out), dheads = results[1:3], result_grads[0]
     return () if dheads is None else _absorbed_backward(latent_out, lse, dheads, *call)
 
 
 @mixed.gradients(*_DIFFERENTIABLE)
+@mixed_with_target.gradients(*_DIFFERENTIABLE)
 def _mixed_gradients(call: Arguments, results: tuple, result_grads: tuple) -> Grads:
-    dheads, _, _ = result_grads
-    return () if dheads is None else _mixed_backward(*results, dheads, *call)
+    dheads = result_grads[0]
+    return () if dheads is None else _mixed_backward(*results[:3], dheads, *call)
 
 
 def _expanded_route(call: Arguments, keys: int, pairs: Any, is_backward: bool) -> Any:
@@ -123,15 +153,20 @@ _mixed_backward.flops(partial(_mixed_flops, is_backward=True))
     f"attention_mass({_SCORES}, lse, {_KEYS}, {_OPTIONS}, ...) -> target", function="mla_indexer_target"
 )
 def indexer_target(call: Arguments) -> Tensor:
-    return floats(
-        call.q, call.q.shape[:1], call.kv.shape[:1] if call.indices is None else call.indices.shape[1:]
-    )
+    return _target_like(call)
 
 
 @indexer_target.flops
 def _target_flops(call: Arguments, _: Any) -> int:
     queries, heads, _ = call.q.shape
     return 2 * queries * call.k_up.numel() + 2 * heads * call.kv.shape[1] * key_pairs(call, call.q, call.kv)
+
+
+# The count is the formula's, as on the back ends that compute the scores again.
+absorbed_with_target.flops(
+    lambda call, _: _absorbed_flops(call, _, is_backward=False) + _target_flops(call, _)
+)
+mixed_with_target.flops(lambda call, _: _mixed_flops(call, _, is_backward=False) + _target_flops(call, _))
 
 
 _INDEXER = "index_q", "index_k", "weights"
@@ -145,7 +180,7 @@ _DENSE_LOSS = f"index_q, index_k, weights, {_SCORES}, lse, starts, ends, {_OPTIO
     f"mass_loss_forward({_TARGET_LOSS}) -> (loss, dscores)",
     function="target_loss_forward",
     renamed=_RENAMED,
-    unsaved=("mass", 0),
+    unsaved=("mass", "scores", 0),
 )
 def target_loss(call: Arguments) -> tuple[Tensor, Tensor]:
     return floats(call.index_q, call.index_q.shape[:1]), empty_like(call.mass)

@@ -2,7 +2,8 @@
 
 Every scale is a power of two, so the rounded values are exact in the dtype that they came in, and the
 kernels need to know nothing of them. Each row is computed alone, in a fixed order: a GEMM would not be
-row-invariant. It is one operator, because a compiler may skip an intermediate rounding.
+row-invariant. It is one operator, because a compiler may skip an intermediate rounding. On a GPU, one kernel
+gives the indexer's operands the same bits as the formulas here (kernels/indexer/rounding.cuh).
 """
 
 import math
@@ -13,11 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from foveal._library import library
 from foveal.ops.sharding import from_shard, is_dtensor
 
 E4M3_MAX = 448.0
 INDEXER_RECIPES = (None, "fp8", "mxfp4")
 _CHUNK_ELEMENTS = 16 << 20  # that exist in float32 at once
+_KERNEL_WIDTHS = (8, 16, 32, 64, 128, 256)
+_round_rows = library.bind("round_rows", ["rows", "recipe", "rotates", "rounded"])
 
 
 def _to_e4m3(x: Tensor) -> Tensor:
@@ -112,11 +116,19 @@ def _rounded(rows: Tensor, form: _Format) -> Tensor:
     return (form.nearest(blocks / scale) * scale).flatten(1)[:, :width].clamp(-most, most)
 
 
+def _has_kernel(x: Tensor, form: str | None) -> bool:
+    return x.is_cuda and x.element_size() == 2 and x.shape[-1] in _KERNEL_WIDTHS and form in INDEXER_RECIPES
+
+
 @torch.library.custom_op("foveal::round_blocks", mutates_args=())
 def _round(x: Tensor, form: str | None, rotate: bool) -> Tensor:
     out = x.new_empty(x.shape)
-    if x.numel():
-        width = x.shape[-1]
+    width = x.shape[-1]
+    if _has_kernel(x, form):
+        _round_rows(
+            x.detach().reshape(-1, width), INDEXER_RECIPES.index(form), rotate, out.view(-1, width), 1
+        )
+    elif x.numel():
         chunks = (each.reshape(-1, width).split(max(_CHUNK_ELEMENTS // width, 1)) for each in (x, out))
         for rows, result in zip(*chunks, strict=True):
             turned = _hadamard(rows) if rotate else rows

@@ -134,15 +134,18 @@ class Selection : HeadDots {
     start(query);
     const auto topk = static_cast<int>(problem_.indices.size(1));
     auto* chosen = query_row<std::int32_t>(problem_.indices, query);
+    float* kept = problem_.chosen_scores ? query_row(*problem_.chosen_scores, query) : nullptr;
+    if (keys.size() > topk || kept != nullptr) score(problem_.scores.relu, scores_);
     if (keys.size() <= topk) {
       for (int i = 0; i < topk; ++i) chosen[i] = i < keys.size() ? keys.key(i) : -1;
+      for (int i = 0; kept != nullptr && i < topk; ++i) kept[i] = i < keys.size() ? scores_[i] : 0;
       return;
     }
 
-    score(problem_.scores.relu, scores_);
     const auto rank = [&](int i) { return rank_of(scores_[i]); };
     const auto key = [&](int i) { return keys.key(i); };
     keep_best(keys.size(), topk, rank, key, ranks_, chosen);
+    for (int i = 0; kept != nullptr && i < topk; ++i) kept[i] = scores_[chosen[i] - keys.key(0)];
   }
 
  private:
@@ -225,12 +228,18 @@ class Loss : HeadDots {
       for (int i = 0; i < keys.size(); ++i) row[keys.column(i)] = 0;
       loss = 0;
     } else {
-      score(problem_.scores.relu, scores_);
+      find_scores(query);
       loss = diverge(row, total);
     }
   }
 
  private:
+  void find_scores(std::int64_t query) {
+    if (!problem_.known_scores) return score(problem_.scores.relu, scores_);
+    const float* known = query_row(*problem_.known_scores, query);
+    for (int i = 0; i < keys.size(); ++i) scores_[i] = known[keys.column(i)];
+  }
+
   // With e = exp(I - max I), the divergence is Σ p·(ln p - ln e) + ln Σ e.
   float diverge(float* row, double total) {
     const float max = *std::max_element(scores_, scores_ + keys.size());

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backends/gpu/key_tables.hpp"
+#include "indexer/rounding.hpp"
 #include "runtime/memory.hpp"
 
 namespace foveal::gpu {
@@ -56,6 +57,7 @@ struct HeadSum {
   float operand;
   VisibleKeys visible;
   int most_unsummed = 0;
+  const float* key_scales = nullptr;
 };
 
 void sum_heads(const Context& context, const Target& target, const HeadSumPlan& plan, const HeadSum& sum,
@@ -77,7 +79,8 @@ void sum_heads(const Context& context, const Target& target, const HeadSumPlan& 
       .queries = size(sum.q, 0),
       .heads = size(sum.q, 1),
       .splits = std::clamp(columns / kLeastSharedKeys, 1, ceil_div(wanted_blocks, query_blocks)),
-      .most_unsummed = sum.most_unsummed};
+      .most_unsummed = sum.most_unsummed,
+      .key_scales = sum.key_scales};
   runtime::Launch launch = plan.launch;
   launch.shape.blocks = std::int64_t{query_blocks} * params.splits;
   for (; params.first_head < params.heads; params.first_head += plan.heads)
@@ -91,6 +94,41 @@ HeadSum scores_of(const ops::IndexerScores& scores, std::int64_t begin, std::int
           .factors = scores.weights.slice(0, begin, end),
           .operand = floor_of(scores),
           .visible = visible_keys(scores.keys, scores.index_k.size(0), begin)};
+}
+
+/// Rows [T,H,D] that have been rounded to FP8, as `HeadSumPlan::takes_fp8` describes them.
+struct Fp8Rows {
+  Fp8Rows(const Context& context, const TensorView& rows, const float* weights)
+      : values(runtime::allocate_scratch(context, {rows.size(0), rows.size(1), rows.size(2) / 2},
+                                         rows.dtype(), rows.device())),
+        scales(runtime::allocate_scratch(context, {rows.size(0), rows.size(1)}, DType::kFloat32,
+                                         rows.device())) {
+    const PackRowsParams params{head_rows(rows),
+                                size(rows, 1),
+                                checked_items(scales.numel()),
+                                values.data_as<unsigned char>(),
+                                weights,
+                                scales.data_as<float>()};
+    const KernelSpec kernel{"indexer/rounding.cuh",
+                            instantiate("foveal::pack_rows", rows.dtype(), Named{"width", size(rows, 2)})};
+    runtime::launch(context, rows.device(), kernel,
+                    {ceil_div<i64>(rows.numel(), rounding_lane_channels(size(rows, 2)) * kRoundingThreads),
+                     kRoundingThreads},
+                    &params);
+  }
+
+  Tensor values;
+  Tensor scales;  // times the weights, if there are any
+};
+
+void sum_fp8_heads(const Context& context, const Target& target, const HeadSumPlan& plan, HeadSum sum,
+                   const Fp8Rows& keys, const TensorView& result) {
+  const Fp8Rows queries(context, sum.q, sum.factors.data_as<float>());
+  sum.q = queries.values;
+  sum.factors = queries.scales;
+  sum.k = keys.values.view({keys.values.size(0), keys.values.size(2)});
+  sum.key_scales = keys.scales.data_as<float>();
+  sum_heads(context, target, plan, sum, result);
 }
 
 /// As many queries as have room for their scores: whole waves of blocks, where there is a choice.
@@ -111,18 +149,31 @@ void indexer_topk(const Context& context, const Target& target, const ops::Index
   const int topk = size(problem.indices, 1);
   const std::int64_t queries = problem.indices.size(0);
   const std::int64_t keys = problem.scores.index_k.size(0);
-  const bool needs_scores = keys > topk;
-  const std::int64_t chunk = needs_scores ? selection_chunk(target, plan, queries, keys) : queries;
+  const bool keeps_scores = problem.chosen_scores.has_value();
+  const bool needs_scores = keys > topk || keeps_scores;
+  const bool packs = needs_scores && plan.takes_fp8;
+  // In the room of how many scores a query's bytes and scales fit.
+  const std::int64_t packed =
+      packs ? problem.scores.weights.size(1) * (problem.scores.index_k.size(1) / 4 + 1) : 0;
+  const std::int64_t chunk = needs_scores ? selection_chunk(target, plan, queries, keys + packed) : queries;
+  std::optional<Fp8Rows> fp8_keys;
+  if (packs) fp8_keys.emplace(context, problem.scores.index_k.unsqueeze(1), nullptr);
   const Tensor scores = needs_scores ? allocate_scores(context, chunk, keys, device) : Tensor();
 
   // The one chunk that is not full takes the first queries, which tend to have the fewest keys.
   for (std::int64_t end = queries; end > 0; end -= chunk) {
     const std::int64_t begin = std::max<std::int64_t>(end - chunk, 0);
     HeadSum sum = scores_of(problem.scores, begin, end);
-    sum.most_unsummed = topk;
-    if (needs_scores) sum_heads(context, target, plan, sum, scores);
-    const SelectParams params{needs_scores ? matrix_of(scores) : ScoreMatrix{}, sum.visible,
-                              problem.indices.data_as<int>() + begin * topk, topk};
+    sum.most_unsummed = keeps_scores ? 0 : topk;
+    if (fp8_keys) {
+      sum_fp8_heads(context, target, plan, sum, *fp8_keys, scores);
+    } else if (needs_scores) {
+      sum_heads(context, target, plan, sum, scores);
+    }
+    const SelectParams params{
+        needs_scores ? matrix_of(scores) : ScoreMatrix{}, sum.visible,
+        problem.indices.data_as<int>() + begin * topk, topk,
+        keeps_scores ? problem.chosen_scores->data_as<float>() + begin * topk : nullptr};
     runtime::launch(context, device, select_kernel(), {end - begin, kSelectThreads, kSelectSharedBytes},
                     &params);
   }
@@ -169,9 +220,11 @@ void indexer_loss_forward(const Context& context, const Target& target,
                           const ops::IndexerLossProblem& problem, const HeadSumPlan& plan) {
   const Device device = problem.loss.device();
   const std::int64_t queries = problem.loss.size(0);
-  const Tensor scores = allocate_scores(context, queries, problem.head_sum.size(1), device);
   const HeadSum sum = scores_of(problem.scores, 0, queries);
-  sum_heads(context, target, plan, sum, scores);
+  const Tensor scores = problem.known_scores
+                            ? Tensor(*problem.known_scores, nullptr)
+                            : allocate_scores(context, queries, problem.head_sum.size(1), device);
+  if (!problem.known_scores) sum_heads(context, target, plan, sum, scores);
   const DivergenceParams params{matrix_of(scores), matrix_of(problem.head_sum), sum.visible,
                                 problem.loss.data_as<float>()};
   runtime::launch(context, device, divergence_kernel(), {queries, kDivergenceThreads}, &params);

@@ -13,7 +13,9 @@ namespace foveal::gpu {
 /// What decides the kernel of a sum over heads: the scores, or the target. Each problem needs one of them.
 struct HeadSumVariant {
   // NOLINTBEGIN(google-explicit-constructor): a plan takes any of them
-  HeadSumVariant(const ops::IndexerTopkProblem& problem) : HeadSumVariant(problem.scores) {}
+  HeadSumVariant(const ops::IndexerTopkProblem& problem) : HeadSumVariant(problem.scores) {
+    is_fp8 = problem.is_fp8;
+  }
   HeadSumVariant(const ops::IndexerBlockTopkProblem& problem) : HeadSumVariant(problem.scores) {}
   HeadSumVariant(const ops::IndexerLossProblem& problem) : HeadSumVariant(problem.scores) {}
   HeadSumVariant(const ops::IndexerTargetProblem& problem)
@@ -23,6 +25,7 @@ struct HeadSumVariant {
   const char* term;     // as device code spells it
   const TensorView& q;  // [T,H,D]
   bool gathers;
+  bool is_fp8 = false;
 
  private:
   explicit HeadSumVariant(const ops::IndexerScores& scores)
@@ -40,6 +43,8 @@ struct HeadSumPlan {
   std::function<void(const Context&, const runtime::Launch&, const SumHeadsParams& params,
                      const TensorView& q, const TensorView& k)>
       start;
+  /// It takes `q` and `k` as FP8, in 16-bit tensors of half the width, with their scales apart.
+  bool takes_fp8 = false;
 };
 
 struct IndexerBackwardPlan {

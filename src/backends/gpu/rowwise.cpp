@@ -50,6 +50,18 @@ RowwisePlan<MergeAttentionParams> plan_rowwise(const MergeAttentionParams& param
           params};
 }
 
+RowwisePlan<RoundRowsParams> plan_rowwise(const RoundRowsParams& params, DType dtype) {
+  const char* recipe = params.recipe == Recipe::kNone  ? "foveal::Recipe::kNone"
+                       : params.recipe == Recipe::kFp8 ? "foveal::Recipe::kFp8"
+                                                       : "foveal::Recipe::kMxfp4";
+  const std::string name = instantiate("foveal::round_rows", dtype, Named{"width", params.width},
+                                       Named{"rotates", params.rotates}, recipe);
+  return {
+      {{"indexer/rounding.cuh", name},
+       thread_for_each(params.rows * params.width / rounding_lane_channels(params.width), kRoundingThreads)},
+      params};
+}
+
 RowwisePlan<RopeTableParams> plan_rowwise(const RopeTableParams& params, DType /*dtype*/) {
   return {{{"rowwise/token_tables.cuh", "foveal::write_rope_table"},
            thread_for_each(params.tokens * params.pairs, kRopeTableThreads)},
@@ -58,6 +70,18 @@ RowwisePlan<RopeTableParams> plan_rowwise(const RopeTableParams& params, DType /
 
 RowwisePlan<LossWeightsParams> plan_rowwise(const LossWeightsParams& params, DType /*dtype*/) {
   return {{{"rowwise/token_tables.cuh", "foveal::write_loss_weights"}, {1, kLossWeightsThreads}}, params};
+}
+
+RowwisePlan<RouteTable> plan_rowwise(const RouteTable& params, DType /*dtype*/) {
+  return plan_table("foveal::RouteTable", params);
+}
+
+RowwisePlan<RouteCopyTable> plan_rowwise(const RouteCopyTable& params, DType /*dtype*/) {
+  return plan_table("foveal::RouteCopyTable", params);
+}
+
+RowwisePlan<EarlyLengthTable> plan_rowwise(const EarlyLengthTable& params, DType /*dtype*/) {
+  return plan_table("foveal::EarlyLengthTable", params);
 }
 
 RowwisePlan<RangeTable> plan_rowwise(const RangeTable& params, DType /*dtype*/) {

@@ -49,7 +49,8 @@ MlaParams forward_params(const ops::MlaAttentionProblem& problem, const Chunk& c
           .scale = problem.scale,
           .queries = chunk.queries(),
           .heads = size(problem.q, 1),
-          .head_groups = ceil_div(size(problem.q, 1), kMlaHeads)};
+          .head_groups = ceil_div(size(problem.q, 1), kMlaHeads),
+          .is_wanted = data_or_null<int>(problem.is_wanted)};
 }
 
 /// How many queries the backward takes at once. A fixed-point unit grows with the number of queries that add
@@ -152,13 +153,16 @@ class Backward {
 
 KernelSpec plan_mla_forward(const Target& /*target*/, const ops::MlaAttentionProblem& problem) {
   return {"mla/hopper/forward.cuh", instantiate("foveal::hopper::mla_forward", mla_traits(kTraits, problem),
-                                                Named{"max_logits", problem.max_logits.has_value()})};
+                                                Named{"max_logits", problem.max_logits.has_value()},
+                                                Named{"records", problem.records.has_value()})};
 }
 
 void mla_forward(const Context& context, const Target& target, const ops::MlaAttentionProblem& problem,
                  const KernelSpec& kernel) {
   Chunks(context, problem).for_each([&](const Chunk& chunk) {
-    const MlaForwardParams params{forward_params(problem, chunk), data_or_null<float>(problem.max_logits)};
+    MlaForwardParams params{forward_params(problem, chunk), data_or_null<float>(problem.max_logits)};
+    if (problem.records)
+      params.records = {chunk.of(*problem.records).data_as<MlaRecord>(), size(*problem.records, 2)};
     runtime::launch(
         context, target.device, kernel,
         {.blocks = std::min(chunk.queries() * params.common.head_groups, target.gpu->multiprocessors),

@@ -4,6 +4,8 @@
 #include "backends/gpu/flash_attention.hpp"
 #include "backends/gpu/indexer.hpp"
 #include "base/tensor_map.hpp"
+#include "matmul/hopper/params.hpp"
+#include "problem/matmul.hpp"
 #include "problem/mla_attention.hpp"
 
 namespace foveal::hopper {
@@ -29,6 +31,21 @@ struct MlaBackwardPlan {
 MlaBackwardPlan plan_mla_backward(const Target& target, const ops::MlaAttentionGradProblem& problem);
 void mla_backward(const Context& context, const Target& target, const ops::MlaAttentionGradProblem& problem,
                   const MlaBackwardPlan& plan);
+
+bool skips_tiles(const Target& target, const ops::MatmulProblem& problem);
+LiveMatmulPlan plan_live_matmul(const Target& target, const ops::MatmulProblem& problem);
+void live_matmul(const Context& context, const Target& target, const ops::MatmulProblem& problem,
+                 const LiveMatmulPlan& plan);
+
+/// How many queries' probabilities are recorded at once.
+std::int64_t plan_mla_target(const Target& target, const ops::MlaTargetProblem& problem);
+void mla_target(const Context& context, const Target& target, const ops::MlaTargetProblem& problem,
+                std::int64_t chunk_queries);
+
+bool has_expanded_target(std::int64_t plain, std::int64_t rotated);
+runtime::KernelSpec plan_expanded_target(const Target& target, const ops::ExpandedTargetProblem& problem);
+void expanded_target(const Context& context, const Target& target, const ops::ExpandedTargetProblem& problem,
+                     const runtime::KernelSpec& kernel);
 
 gpu::HeadSumPlan plan_head_sum(const Target& target, const gpu::HeadSumVariant& variant);
 gpu::IndexerBackwardPlan plan_indexer_backward(const Target& target,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from foveal.indexer import indexer_topk
-from foveal.integrations.megatron.indexer import take_chooser
+from foveal.integrations.megatron.indexer import take_chooser, take_recipe
 from foveal.integrations.megatron.layout import by_entry, rows_of
 from foveal.integrations.megatron.loss import Loss
 from foveal.integrations.selections import Queries
@@ -128,15 +128,16 @@ def run_fused_absorbed_sparse_attention(
 
 
 def _select(indexer: IndexerOperands, topk: int, ranges: Keys) -> Tensor:
-    select, choose = partial(best_keys, indexer, topk, ranges), take_chooser()
+    select, choose = partial(best_keys, indexer, topk, ranges, take_recipe()), take_chooser()
     length, batch = indexer.index_q.shape[:2]
     return select() if choose is None else choose(select, Queries((batch, length), ranges))
 
 
-def best_keys(indexer: IndexerOperands, topk: int, ranges: Keys) -> Tensor:
+def best_keys(indexer: IndexerOperands, topk: int, ranges: Keys, recipe: str | None = None) -> Tensor:
     topk = min(topk, max(len(indexer.index_k), 1))
+    best = partial(indexer_topk, topk=topk, relu=indexer.relu, quantize=recipe, prequantized=True)
     selections = [
-        indexer_topk(q, k, weights, topk, starts=ranges.starts, ends=ranges.ends, relu=indexer.relu)
+        best(q, k, weights, starts=ranges.starts, ends=ranges.ends)
         for q, k, weights in by_entry(*indexer[:3])
     ]
     return torch.stack(selections)

@@ -17,6 +17,7 @@ BACKENDS = {"foveal": None, "foveal_fp8": "fp8", "foveal_mxfp4": "mxfp4"}
 class _Latest(threading.local):
     def __init__(self) -> None:
         self.choose: Callable[..., Tensor] | None = None
+        self.recipe: str | None = None
 
 
 _latest = _Latest()
@@ -26,6 +27,12 @@ def take_chooser() -> Callable[..., Tensor] | None:
     """What records or replays the selection of the indexer that has just run, if anything does."""
     choose, _latest.choose = _latest.choose, None
     return choose
+
+
+def take_recipe() -> str | None:
+    """By which the indexer that has just run rounded its queries and keys."""
+    recipe, _latest.recipe = _latest.recipe, None
+    return recipe
 
 
 def loses_channel_order(config: Any) -> bool:
@@ -71,6 +78,7 @@ class IndexerCall(Choice):
         own = self.replaced or type(self.indexer).forward_before_topk.__get__(self.indexer)
         q, k, weights = own(*arguments, **keywords)
         _latest.choose = self.chooser()
+        _latest.recipe = BACKENDS.get(self.layer.config.dsa_kernel_backend)
         return self._served(q), self._served(k), weights
 
     def _served(self, x: Tensor) -> Tensor:

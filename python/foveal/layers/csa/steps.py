@@ -128,7 +128,8 @@ def csa_steps(
         visible = batch.entry_ranges(config.compress_ratio)
     if operands is not None and visible is not None and selects:
         selection = batch.choose(
-            partial(tensor_parallel.select, tp, operands, visible, config.index_topk), visible
+            partial(tensor_parallel.select, tp, operands, visible, config.index_topk, config.index_quantize),
+            visible,
         )
     groups, lse = attend(weights, batch, config, q, kv, entries, None if dense else selection)
 
@@ -167,7 +168,7 @@ def captured_mass(weights: CSAWeights, batch: Batch, config: CSAConfig, tp: Rank
     query_latent, q, kv, entries = _project(weights, batch, config, tp)
     visible = batch.entry_ranges(config.compress_ratio)
     operands = quantized(weights.indexer(batch, query_latent), config.index_quantize)
-    selection = tensor_parallel.select(tp, operands, visible, config.index_topk)
+    selection = tensor_parallel.select(tp, operands, visible, config.index_topk, config.index_quantize)
     kept, whole = (
         csa_attention(weights, batch, config, q, kv, entries, keys)[1] for keys in (selection, None)
     )

@@ -40,7 +40,8 @@ class MLAConfig(CheckedFields):
         indexer_loss_reduction: "mean" or "sum", over the tokens that are not padding.
         absorb: For dense attention, True absorbs the up-projections, and False expands K and V for each head.
             None takes the route that is less work.
-        expanded_tokens: For sparse attention, how many leading tokens are expanded. None estimates the best.
+        expanded_tokens: For sparse attention, how many leading tokens of each document are expanded. None
+            estimates the best.
         split_kv_up_proj: Keeps the up-projections of K and V as two weights.
         delay_wgrad_compute: Defers the projections' weight gradients until `backward_dw()`.
         deterministic: Gives the same gradients on every run, as `torch.use_deterministic_algorithms` does.

@@ -12,7 +12,7 @@ from foveal.layers import tensor_parallel
 from foveal.layers.batch import Batch
 from foveal.layers.mla.config import MLAConfig
 from foveal.layers.mla.route import EXPANDED, MIXED, choose_route
-from foveal.layers.steps import IndexerCall, quantized, reduced_loss, rms_norm, run_indexer
+from foveal.layers.steps import IndexerCall, has_losses, quantized, reduced_loss, rms_norm, run_indexer
 from foveal.ops import core
 from foveal.parallel.ranks import ALONE, Ranks
 
@@ -70,10 +70,20 @@ def mla_steps(
 
     query_latent, scores = _project(weights, batch, config, tp)
     operands = run_indexer(weights.indexer, batch, query_latent, config, indexer_mode, selects)
+    has_sparse_loss = not (dense or dense_loss) and has_losses(operands, config, indexer_mode, loss_weights)
+    index_scores = None
     if selects and operands is not None:
-        selection, may_repeat = _select(weights, operands, batch, config, tp), False
+        selection, index_scores = _select(weights, operands, batch, config, tp, keeps_scores=has_sparse_loss)
+        may_repeat = False
     keys = batch.causal if dense else core.Keys(selection)
-    heads, lse = latent_attention(scores, weights.kv_up[1], keys, batch, config, may_repeat)
+    v_up, lse, target = weights.kv_up[1], None, None
+    if keys.indices is not None and has_sparse_loss:
+        early = _early_tokens(v_up, batch, config, may_repeat)
+        heads, target = core.attention_and_target(
+            scores, v_up, keys.indices, early, deterministic=config.deterministic
+        )
+    else:
+        heads, lse = latent_attention(scores, v_up, keys, batch, config, may_repeat)
 
     def token_losses(operands: core.Indexer) -> Tensor:
         nonlocal keys, lse
@@ -83,10 +93,16 @@ def mla_steps(
                     batch.causal,
                     latent_attention(scores, weights.kv_up[1], batch.causal, batch, config, False)[1],
                 )
+        if target is not None:
+            return core.target_loss(
+                operands, tp.sum(target), keys, deterministic=config.deterministic, scores=index_scores
+            )
+        assert lse is not None
         if tp.size == 1:
             return core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
-        target = _target(scores, lse)
-        return tensor_parallel.indexer_losses(tp, batch, operands, target, keys, config.deterministic)
+        return tensor_parallel.indexer_losses(
+            tp, batch, operands, _target(scores, lse), keys, config.deterministic
+        )
 
     loss = reduced_loss(token_losses, operands, batch, config, indexer_mode, loss_weights)
     out = batch.layout.sum(tp, project(weights.proj, heads.flatten(1), batch.handle))
@@ -99,7 +115,7 @@ def captured_mass(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Rank
         raise ValueError("captured_mass needs a layer with an indexer")
     query_latent, scores = _project(weights, batch, config, tp)
     operands = quantized(weights.indexer(batch, query_latent), config.index_quantize)
-    selection = _select(weights, operands, batch, config, tp)
+    selection, _ = _select(weights, operands, batch, config, tp, keeps_scores=False)
     _, lse = latent_attention(scores, weights.kv_up[1], batch.causal, batch, config, False)
     kept = core.mla_indexer_target(scores, lse, core.Keys(selection)).sum(1)
     return (tp.sum(kept) / config.num_attention_heads).view(batch.shape)
@@ -131,13 +147,30 @@ def _project(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Ranks) ->
 
 
 def _select(
-    weights: MLAWeights, operands: core.Indexer, batch: Batch, config: MLAConfig, tp: Ranks
-) -> Tensor:
-    assert config.index_topk is not None
-    select = partial(tensor_parallel.select, tp, operands, batch.causal, config.index_topk)
+    weights: MLAWeights,
+    operands: core.Indexer,
+    batch: Batch,
+    config: MLAConfig,
+    tp: Ranks,
+    *,
+    keeps_scores: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The selection and, where they save the loss its own, the scores of the selected keys."""
+    topk, recipe, visible = config.index_topk, config.index_quantize, batch.causal
+    assert topk is not None
     if weights.select is not None:
-        select = partial(weights.select, operands, batch, config.index_topk)
-    return batch.choose(select, batch.causal)
+        return batch.choose(partial(weights.select, operands, batch, topk), visible), None
+    if not keeps_scores or tp.size > 1 or recipe == "fp8":  # Scores in FP8 are too coarse for the loss.
+        select = partial(tensor_parallel.select, tp, operands, visible, topk, recipe)
+        return batch.choose(select, visible), None
+    made: list[Tensor] = []
+
+    def select_and_keep() -> Tensor:
+        made.extend(core.select_with_scores(operands, visible, topk))
+        return made[0]
+
+    selection = batch.choose(select_and_keep, visible)
+    return selection, made[1] if made and selection is made[0] else None
 
 
 def _target(scores: core.Scores, lse: Tensor) -> tensor_parallel.Target:
@@ -154,13 +187,20 @@ def latent_attention(
 ) -> tuple[Tensor, Tensor]:
     """The heads [T,H,V] and their LSE, by the route that is least work."""
     deterministic, indices = config.deterministic, keys.indices
-    route, expanded_tokens, shortest_row = choose_route(
-        config, sparse=indices is not None, on_gpu=v_up.is_cuda, ranks=batch.ranks.size, may_repeat=may_repeat
-    )
-    if route == EXPANDED and batch.length >= shortest_row:
-        return batch.expanded_attention(scores, v_up, deterministic)
-    if route == MIXED and indices is not None:
-        return core.mixed_attention(
-            scores, v_up, indices, batch.early(expanded_tokens), deterministic=deterministic
+    if indices is None:
+        route, _, shortest_row = choose_route(
+            config, sparse=False, on_gpu=v_up.is_cuda, ranks=batch.ranks.size
         )
+        if route == EXPANDED and batch.length >= shortest_row:
+            return batch.expanded_attention(scores, v_up, deterministic)
+    elif (early := _early_tokens(v_up, batch, config, may_repeat)) is not None:
+        return core.mixed_attention(scores, v_up, indices, early, deterministic=deterministic)
     return core.absorbed_attention(scores, v_up, keys, deterministic=deterministic)
+
+
+def _early_tokens(v_up: Tensor, batch: Batch, config: MLAConfig, may_repeat: bool) -> core.EarlyTokens | None:
+    """Those that sparse attention expands, or None if it absorbs all."""
+    route, expanded_tokens, _ = choose_route(
+        config, sparse=True, on_gpu=v_up.is_cuda, ranks=batch.ranks.size, may_repeat=may_repeat
+    )
+    return batch.early(expanded_tokens) if route == MIXED else None

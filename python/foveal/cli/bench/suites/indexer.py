@@ -22,6 +22,7 @@ from foveal.cli.bench.suites.latent import (
     random_selection,
     walk,
 )
+from foveal.layers import quantize_index
 
 TITLE = "Indexer"
 LEAVES = ("index_q", "index_k", "weights")
@@ -64,22 +65,24 @@ class IndexerCase(Case):
 @dataclass(frozen=True)
 class Selection(IndexerCase):
     topk: int = 2048
+    quantize: str | None = None
 
     def description(self) -> str:
-        return (
-            f"top {self.topk:,} of {self.keys:,} causal tokens, {self.index_heads} heads of {self.index_dim}"
-        )
+        heads = f"{self.index_heads} heads of {self.index_dim}"
+        rounding = f", with the rounding to {self.quantize}" if self.quantize else ""
+        return f"top {self.topk:,} of {self.keys:,} causal tokens, {heads}{rounding}"
 
     def operations(self) -> dict[str, float]:
         return {"forward": 2 * count_pairs(self.queries, self.keys, None) * self.index_heads * self.index_dim}
 
     def implementations(self, device_type: str) -> list[Implementation]:
         ours = Implementation("foveal", self.bind_foveal)
-        return [ours] if self.long else [ours, Implementation("pytorch", self.bind_pytorch)]
+        return [ours] if self.long or self.quantize else [ours, Implementation("pytorch", self.bind_pytorch)]
 
     def bind_foveal(self, inputs: Tensors) -> Passes:
         index_q, index_k, weights = (inputs[name] for name in LEAVES)
-        return {"forward": lambda: {"indices": foveal.indexer_topk(index_q, index_k, weights, self.topk)}}
+        select = partial(foveal.indexer_topk, index_q, index_k, weights, self.topk, quantize=self.quantize)
+        return {"forward": lambda: {"indices": select()}}
 
     def bind_pytorch(self, inputs: Tensors) -> Passes:
         def forward() -> Tensors:
@@ -96,6 +99,7 @@ class Selection(IndexerCase):
     def checker(self, inputs: Tensors) -> Checker:
         """Judges the chosen keys by their float32 scores, since near-ties may fall either way."""
         index_q, index_k, weights = (inputs[name] for name in LEAVES)
+        index_q, index_k = (quantize_index(x, self.quantize) for x in (index_q, index_k))
         samples = []
         for rows in sampled_chunks(self.queries):
             seen = Visible(None, rows, self.queries)
@@ -218,6 +222,7 @@ class Loss(IndexerCase):
 CASES = [
     Selection("topk-8k", 8192, 8192),
     Selection("topk-32k", 32768, 32768),
+    Selection("topk-32k-fp8", 32768, 32768, quantize="fp8"),
     Selection("topk-128k", 131072, 131072, long=True),
     Loss("sparse-loss", 4096, 8192),
     Loss("sparse-loss-128k", 131072, 131072, long=True),

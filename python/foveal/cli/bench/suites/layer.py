@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 import foveal
-from foveal.cli.bench.case import Passes, Tensors
+from foveal.cli.bench.case import Checker, Implementation, Passes, Tensors
 from foveal.cli.bench.suites.step import LayerStep, rotate, step_passes, token_counts, turns_of
 
 TITLE = "The attention layer"
@@ -83,10 +83,48 @@ class Layer(LayerStep):
         return heads.flatten(1) @ weight("linear_proj").T
 
 
+@dataclass(frozen=True)
+class PackedLayer(Layer):
+    """Documents of one length, packed and as the rows of a batch."""
+
+    length: int = 4096
+
+    def description(self) -> str:
+        return f"{super().description()}, in documents of {self.length:,}"
+
+    def implementations(self, device_type: str) -> list[Implementation]:
+        return [Implementation("foveal", self.bind_packed), Implementation("foveal-rows", self.bind_rows)]
+
+    def bind_packed(self, inputs: Tensors) -> Passes:
+        offsets = torch.arange(
+            0, self.tokens + 1, self.length, dtype=torch.int32, device=inputs["hidden"].device
+        )
+        return self._bind(inputs, offsets, self.tokens)
+
+    def bind_rows(self, inputs: Tensors) -> Passes:
+        return self._bind(inputs, None, self.length)
+
+    def checker(self, inputs: Tensors) -> Checker:
+        """Checks the last document, as a batch of its own."""
+        last = {name: inputs[name][:, -self.length :] for name in ("hidden", "dout")}
+        return Layer(self.name, self.length, self.config).checker(inputs | last)
+
+    def _bind(self, inputs: Tensors, offsets: torch.Tensor | None, row: int) -> Passes:
+        layer = self._layer(inputs)
+
+        def forward(hidden: torch.Tensor) -> Tensors:
+            out, loss, indices = layer(hidden.view(-1, row, hidden.shape[2]), offsets, return_indices=True)
+            last = indices[-1:, -self.length :] - (row - self.length)
+            return {"out": out.view_as(hidden), "loss": loss, "indices": last.clamp_min_(-1)}
+
+        return step_passes(layer, forward, inputs)
+
+
 CASES = [
     Layer("dsa-8k", 8192, SPARSE, delayed=True),
     # The indexer of `transformers` would need 256 GiB for its scores.
     Layer("dsa-32k", 32768, SPARSE, steps=3, delayed=True, peer=False),
+    PackedLayer("dsa-32k-packed", 32768, SPARSE, steps=3),
     Layer("dsa-128k", 131072, SPARSE, steps=1, peer=False),
     Layer("warmup-8k", 8192, SPARSE, mode="warmup", steps=3, peer=False),
     Layer("mla-8k", 8192, DENSE, delayed=True),

@@ -1,0 +1,226 @@
+// The indexer's target for the tokens that attend in expanded form, where each head has keys of its own.
+//
+// A CTA takes 128 queries and 256 keys through all heads, and sums the probabilities of every pair in
+// registers. It needs no mask: in the end it looks up the pairs that are selected, and drops the others. Each
+// compute warpgroup has 64 queries, and takes a head's keys in two halves. The two take turns on the tensor
+// cores, each taking exponentials while the other multiplies.
+#pragma once
+
+#include "arch/sm90/tma.cuh"
+#include "arch/sm90/wgmma.cuh"
+#include "indexer/head_terms.cuh"
+#include "indexer/hopper/params.hpp"
+
+namespace foveal::hopper {
+namespace sum_expanded {
+
+inline constexpr int kRows = SumExpandedPlan::kRows;
+inline constexpr int kKeys = SumExpandedPlan::kKeys;
+inline constexpr int kComputeThreads = 2 * kWarpgroupThreads;
+inline constexpr int kTurnBarrier = 1;  // and the next
+inline constexpr int kComputeBarrier = 3;
+
+using Panel = Tile<kRows, kPanelColumns>;
+
+template <SumExpandedPlan kPlan>
+struct SharedPlan {
+  union {
+    Panel panels[kPlan.kPanels];  // the ring, and then the rotated keys
+    float sums[kRows][kKeys + 8];
+  };
+  Ring<kPlan.stages()> ring;
+  Barrier rotated_filled;
+
+  // A head's uses of the ring are the first half of its keys, its queries, and the second half of its keys.
+  static constexpr int key_use(int half) { return half * (2 * kPlan.plain_panels + kPlan.rotated_panels); }
+  static constexpr int kQueryUse = kPlan.plain_panels;
+
+  __device__ Panel& panel(u32 use) { return panels[ring.stage(use)]; }
+  __device__ Panel& rotated_keys(int half, int panel) { return panels[kPlan.stages() + 2 * panel + half]; }
+};
+
+struct Item {
+  int first_query;
+  int first_key;
+  bool has_keys;
+
+  /// The last queries go first, and in each band the first keys.
+  __device__ explicit Item(const SumExpandedParams& params) {
+    constexpr int kBand = SumExpandedPlan::kBand;
+    const int band = (gridDim.x - 1 - blockIdx.x) / (kBand * params.key_tiles);
+    first_query = (band * kBand + blockIdx.x % kBand) * kRows;
+    int begin = params.early.tokens;
+    int end = 0;
+    for (int query = first_query + lane_index(); query < smaller(first_query + kRows, params.early.tokens);
+         query += 32) {
+      if (!params.early.holds(query)) continue;
+      begin = smaller(begin, params.early.starts[query]);
+      end = larger(end, params.early.ends[query]);
+    }
+    first_key = __reduce_min_sync(kAllLanes, begin) + blockIdx.x / kBand % params.key_tiles * kKeys;
+    has_keys = first_key < __reduce_max_sync(kAllLanes, end);
+  }
+};
+
+template <SumExpandedPlan kPlan>
+__device__ void load(const SumExpandedParams& params, SharedPlan<kPlan>& shared, const Item& item) {
+  shared.rotated_filled.arrive_expecting(2 * kPlan.rotated_panels * Panel::kBytes);
+  for (int i = 0; i < 2 * kPlan.rotated_panels; ++i) {
+    load_tile<Reads::kMany>(shared.rotated_keys(i % 2, i / 2), shared.rotated_filled, params.k_rotated, 0, 0,
+                            item.first_key + i % 2 * kRows, i / 2 * kPanelColumns);
+  }
+  u32 use = 0;
+  for (int head = 0; head < params.heads; ++head) {
+    const auto load_panels = [&](const TensorMap& map, int row, int panels) {
+      for (int panel = 0; panel < panels; ++panel, ++use)
+        load_tile<Reads::kMany>(shared.panel(use), shared.ring.acquire(use, Panel::kBytes), map, 0, head, row,
+                                panel * kPanelColumns);
+    };
+    load_panels(params.k_plain, item.first_key, kPlan.plain_panels);
+    load_panels(params.q_plain, item.first_query, kPlan.plain_panels);
+    load_panels(params.q_rotated, item.first_query, kPlan.rotated_panels);
+    load_panels(params.k_plain, item.first_key + kRows, kPlan.plain_panels);
+  }
+}
+
+/// A compute warpgroup.
+template <class Element, SumExpandedPlan kPlan>
+class Summer {
+ public:
+  __device__ Summer(const SumExpandedParams& params, SharedPlan<kPlan>& shared, const Item& item,
+                    int warpgroup)
+      : params_(params), shared_(shared), item_(item), warpgroup_(warpgroup) {}
+
+  __device__ __forceinline__ void run() {
+    for (auto& sums : sums_) sums.clear();
+    shared_.rotated_filled.wait(0);
+    if (warpgroup_ == 1) named_arrive(kTurnBarrier, kComputeThreads);
+    for (int head = 0; head < params_.heads; ++head) {
+      const float lse[2] = {read_lse(head, 0), read_lse(head, 1)};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        Accumulator<kRows> dots;
+        multiply(dots, head * kPlan.panels_per_head(), half);
+#pragma unroll
+        for (int i = 0; i < dots.kSize; ++i)
+          sums_[half][i] = Summand::add(sums_[half][i], dots[i], lse[dots.half_of(i)], params_.scale);
+        pin(sums_[half]);
+      }
+    }
+    if (warpgroup_ == 0) named_sync(kTurnBarrier, kComputeThreads);
+    write_selected();
+  }
+
+ private:
+  using Summand = Term<HeadTerm::kProbability>;
+  static constexpr int kQueryPanels = kPlan.plain_panels + kPlan.rotated_panels;
+
+  __device__ int own_row() const { return warpgroup_ * kWarpgroupRows + fragment_row(); }
+
+  __device__ float read_lse(int head, int half) const {
+    const int query = smaller(item_.first_query + own_row() + 8 * half, params_.early.tokens - 1);
+    return Summand::prepare(
+        __ldg(params_.lse + query * params_.lse_token_stride + head * params_.lse_head_stride));
+  }
+
+  __device__ __forceinline__ void multiply(Accumulator<kRows>& dots, u32 first_use, int half) {
+    const u32 key_use = first_use + shared_.key_use(half);
+    const u32 query_use = first_use + shared_.kQueryUse;
+#pragma unroll
+    for (int panel = 0; panel < kQueryPanels; ++panel) {
+      if (panel < kPlan.plain_panels) shared_.ring.wait_filled(key_use + panel);
+      if (half == 0) shared_.ring.wait_filled(query_use + panel);
+    }
+    named_sync(kTurnBarrier + warpgroup_, kComputeThreads);
+#pragma unroll
+    for (int panel = 0; panel < kQueryPanels; ++panel) {
+      const Panel& keys = panel < kPlan.plain_panels ? shared_.panel(key_use + panel)
+                                                     : shared_.rotated_keys(half, panel - kPlan.plain_panels);
+      start_product<Element, kPanelColumns>(
+          dots, shared_.panel(query_use + panel).rows(warpgroup_ * kWarpgroupRows), keys.rows(),
+          panel == 0 ? Sum::kReplace : Sum::kAdd);
+    }
+    named_arrive(kTurnBarrier + 1 - warpgroup_, kComputeThreads);
+    wait_products<0>(dots);
+#pragma unroll
+    for (int panel = 0; panel < kQueryPanels; ++panel) {
+      if (panel < kPlan.plain_panels) shared_.ring.release(key_use + panel);
+      if (half == 1) shared_.ring.release(query_use + panel);
+    }
+  }
+
+  /// Each warp looks through the lists of its own 16 queries.
+  __device__ __forceinline__ void write_selected() {
+    named_sync(kComputeBarrier, kComputeThreads);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < sums_[half].kSize; i += 2) {
+        float* row = shared_.sums[own_row() + 8 * sums_[half].half_of(i)];
+        *reinterpret_cast<float2*>(row + half * kRows + sums_[half].column_of(i) + fragment_column()) = {
+            sums_[half][i], sums_[half][i + 1]};
+      }
+    }
+    __syncwarp();
+    const int first_row = uniform(own_row());
+    for (int row = first_row; row < smaller(first_row + 16, params_.early.tokens - item_.first_query);
+         ++row) {
+      if (params_.early.holds(item_.first_query + row)) write_row(row);
+    }
+  }
+
+  __device__ void write_row(int row) const {
+    constexpr int kLoads = 64;
+    const int query = item_.first_query + row;
+    const int begin = larger(params_.early.starts[query], item_.first_key);
+    const u32 keys = larger(smaller(params_.early.ends[query], item_.first_key + kKeys) - begin, 0);
+    const int* indices = params_.indices + i64{query} * params_.slots;
+    float* to = params_.sums + i64{query} * params_.slots;
+    for (int first = lane_index(); first < params_.slots && keys > 0; first += 32 * kLoads) {
+      u32 loaded[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        loaded[i] = first + 32 * i < params_.slots ? __ldg(indices + first + 32 * i) : -1;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (loaded[i] - begin < keys)
+          add_float(to + first + 32 * i, shared_.sums[row][loaded[i] - item_.first_key]);
+      }
+    }
+  }
+
+  const SumExpandedParams& params_;
+  SharedPlan<kPlan>& shared_;
+  const Item item_;
+  const int warpgroup_;
+  Accumulator<kRows> sums_[2];  // for each half of the keys
+};
+
+}  // namespace sum_expanded
+
+template <class Element, SumExpandedPlan kPlan>
+__global__ __launch_bounds__(kPlan.kThreads,
+                             1) void indexer_sum_expanded(const __grid_constant__ SumExpandedParams params) {
+  using namespace sum_expanded;
+  static_assert(kPlan.fits() && sizeof(SharedPlan<kPlan>) <= kMaxSharedBytes);
+  auto& shared = shared_plan<SharedPlan<kPlan>>();
+  const Item item(params);
+  if (!item.has_keys) return;
+  if (threadIdx.x == 0) {
+    shared.ring.init(1, kComputeThreads / 32);
+    shared.rotated_filled.init(1);
+    fence_shared_for_async();
+  }
+  __syncthreads();
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == 0) {
+    shrink_registers<24>();
+    if (warp_index() == 0 && elect_one()) load(params, shared, item);
+  } else {
+    grow_registers<240>();
+    Summer<Element, kPlan>(params, shared, item, warpgroup - 1).run();
+  }
+}
+
+}  // namespace foveal::hopper

@@ -21,6 +21,9 @@ __device__ inline int count_keys(const KeyMask& mask) {
   return __popc(mask.words[0]) + __popc(mask.words[1]) + __popc(mask.words[2]) + __popc(mask.words[3]);
 }
 
+/// A barrier for all warps, which may come to it in the code of different roles.
+__device__ inline void meet_in_cta() { named_meet(2, blockDim.x); }
+
 /// The item that a CTA is working on, in its shared memory.
 struct alignas(128) HeldItem {
   KeyMask masks[kMostItemVisits];
@@ -35,14 +38,14 @@ struct alignas(128) HeldItem {
 
   /// Returns false when no item is left. The whole CTA calls it.
   __device__ bool take_next(const ForwardParams& params, const InvertedIndex& index, int passes_per_head) {
-    __syncthreads();
+    meet_in_cta();
     if (threadIdx.x == 0) {
       ticket = atomicAdd(&index.counters->tickets, 1);
       seen = {};
     }
     const int items = index.counters->items;
     const int heads_per_item = params.selections.per_query > 1 ? 1 : params.chunk.kv_heads;
-    __syncthreads();
+    meet_in_cta();
     if (ticket >= items * heads_per_item * passes_per_head) return false;
     const int round = ticket / items;
     const Item* own = index.items + ticket % items;
@@ -68,7 +71,7 @@ struct alignas(128) HeldItem {
       follows = index.finished && own != index.items && own[-1].selection == item.selection &&
                 item.first_key - own[-1].first_key < (index.block_is_tile ? span : kTileKeys);
     }
-    __syncthreads();
+    meet_in_cta();
     return true;
   }
 

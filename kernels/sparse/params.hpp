@@ -233,7 +233,7 @@ struct BlockPlan {
   }
   constexpr int backward_bytes() const {
     const int tiles = (kTileKeys + kStages * kStepRows) * (key_dim + value_dim) + 2 * kTileKeys * kStepRows;
-    return round_up(2 * tiles + kStages * kStepRows * 12 + kItemSharedBytes, 1024);
+    return round_up(2 * tiles + (kStages + 1) * kStepRows * 16 + kItemSharedBytes, 1024);
   }
 };
 

@@ -37,8 +37,9 @@ def test_widths_and_dtypes(device, widths, dtype, block_size, slots):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 2.0])
-def test_scales(device, scale):
-    sparse(device, 30, 100, 10, 4, softmax_scale=scale).check()
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 10), (64, 2)])
+def test_scales(device, scale, block_size, slots):
+    sparse(device, 30, 100, slots, block_size, softmax_scale=scale).check()
 
 
 @pytest.mark.parametrize("block_size", [4, 128])
@@ -85,8 +86,9 @@ def test_more_queries_than_keys(device):
     sparse(device, 90, 40, 6, 4, sink=True, dlse=True).check()
 
 
-def test_an_infinite_sink_takes_everything(device):
-    case = sparse(device, 20, 60, 8, 4, sink=True)
+@pytest.mark.parametrize("block_size", [4, 64])
+def test_an_infinite_sink_takes_everything(device, block_size):
+    case = sparse(device, 20, 60, 8, block_size, sink=True)
     case.inputs["learnable_sink"][:2] = torch.tensor([math.inf, -math.inf])
     assert_zero(out=case.check()["out"][:, 0])
 

@@ -8,6 +8,23 @@
 
 namespace foveal::sparse {
 
+/// Replaces the scores of one of the thread's rows by weights of at most 1. `scale` is positive.
+__device__ inline BlockTotal exponentiate_row(Accumulator<kTileKeys>& scores, int half, float scale) {
+  float top = -kInfinity;
+#pragma unroll
+  for (int i = 2 * half; i < scores.kSize; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
+  top = lanes_max<4>(top);
+  const float origin = top == -kInfinity ? 0.f : top;
+  float sum = 0.f;
+#pragma unroll
+  for (int i = 2 * half; i < scores.kSize; i += 4) {
+    scores[i] = fast_exp2((scores[i] - origin) * (scale * kLog2E));
+    scores[i + 1] = fast_exp2((scores[i + 1] - origin) * (scale * kLog2E));
+    sum += scores[i] + scores[i + 1];
+  }
+  return {__fmul_rn(top, scale), lanes_sum<4>(sum)};
+}
+
 template <class Element, BlockPlan kPlan>
 __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
     const __grid_constant__ BlockParams<ForwardParams> params) {
@@ -23,15 +40,30 @@ __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
   HeldItem& item = shared.item;
   const int own_rows = warpgroup_index() * hopper::kWarpgroupRows;
 
+  // Scores are scaled after their maximum is subtracted, unless that would not keep their order or overflow.
+  const bool scales_first = !(call.scale > 0.f && call.scale < 1e30f);
+  const float late_scale = scales_first ? 1.f : call.scale;
+
+  // A lane looks up one of its warp's rows, and tells the others.
+  const auto lane_row = [&](int first) {
+    const u32 thread = thread_index_anew();
+    return VisitRow(call, item, first + thread / 32 * 16 + thread % 16);
+  };
   const auto load_queries = [&](int first) {
+    const u32 thread = thread_index_anew();
+    const VisitRow own = lane_row(first);
+    const u64 address = reinterpret_cast<u64>(call.q.row(own.query, own.head));
 #pragma unroll
     for (int i = 0; i < 16; i += 4) {
-      const u32 thread = thread_index_anew();
-      const int row = thread / 32 * 16 + thread % 32 / 8 + i;
-      const VisitRow from(call, item, first + row);
-      copy_row(shared.queries, row, call.q.row(from.query, from.head), from.exists, call.key_dim);
+      // A row that does not exist repeats one that does.
+      const int row = thread % 32 / 8 + i;
+      const u16* from = reinterpret_cast<const u16*>(__shfl_sync(kAllLanes, address, row));
+      copy_row(shared.queries, thread / 32 * 16 + row, from, true, call.key_dim);
     }
     commit_copies();
+  };
+  const auto of_half = [](int value, int half) {
+    return __shfl_sync(kAllLanes, value, thread_index_anew() % 32 / 4 + 8 * half);
   };
 
   while (item.take_next(call, params.index, 1)) {
@@ -43,9 +75,6 @@ __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
 
     const int rows = uniform(item.count * call.group);
     for (int first = 0; first + own_rows < rows; first += kRows) {
-      const auto own_row = [&](int half) {
-        return VisitRow(call, item, first + own_rows + fragment_row(thread_index_anew()) + 8 * half);
-      };
       Fragment<kPlan.key_dim> q;
       Accumulator<kTileKeys> scores;
       wait_copies();
@@ -54,34 +83,29 @@ __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
       hopper::start_product<Element, kPlan.key_dim>(scores, q, shared.block.keys.rows(),
                                                     hopper::Sum::kReplace);
       hopper::wait_products<0>(scores, q);
-      load_queries(first + kRows);
+      if (first + kRows + own_rows < rows) load_queries(first + kRows);
+      const VisitRow own = lane_row(first);
+      const int own_keys = own.keys(item);
+      const int own_partial = own.exists ? static_cast<int>(own.partial(call, item)) : -1;
 
+      if (scales_first) scores.scale_rows({call.scale, call.scale});
+      if (__any_sync(kAllLanes, own_keys < kTileKeys)) {
+        const int left[] = {of_half(own_keys, 0) - fragment_column(),
+                            of_half(own_keys, 1) - fragment_column()};
+#pragma unroll
+        for (int i = 0; i < scores.kSize; ++i)
+          scores[i] = scores.column_of(i) < left[scores.half_of(i)] ? scores[i] : -kInfinity;
+      }
       float factors[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const VisitRow row = own_row(half);
-        const int left = row.keys(item) - fragment_column();
-        const auto for_each_score = [&](auto visit) {
-#pragma unroll
-          for (int i = 0; i < scores.kSize; ++i) {
-            if (scores.half_of(i) == half) visit(scores[i], scores.column_of(i));
-          }
-        };
-        for_each_score([&](float& score, int) { score = __fmul_rn(score, call.scale); });
-        if (__any_sync(kAllLanes, left + fragment_column() < kTileKeys))
-          for_each_score([&](float& score, int column) { score = column < left ? score : -kInfinity; });
-        float top = -kInfinity;
-        for_each_score([&](float score, int) { top = fmaxf(top, score); });
-        top = lanes_max<4>(top);
-        const float origin = top == -kInfinity ? 0.f : top;
-        float sum = 0.f;
-        for_each_score([&](float& score, int) { sum += score = fast_exp(score - origin); });
-        sum = lanes_sum<4>(sum);
-        factors[half] = sum == 0.f ? 0.f : fast_reciprocal(sum);
-        if (row.exists && fragment_column() == 0)
-          params.partials.totals[row.partial(call, item)] = {top, sum};
+        const BlockTotal total = exponentiate_row(scores, half, late_scale);
+        factors[half] = total.sum == 0.f ? 0.f : fast_reciprocal(total.sum);
+        const int partial = of_half(own_partial, half);
+        if (partial >= 0 && fragment_column() == 0) params.partials.totals[partial] = total;
       }
 
+      __syncwarp();  // Without this, ptxas interleaves the exponentials with the GEMM, and spills.
       Fragment<kTileKeys> weights = to_fragment<Element>(scores);
       Accumulator<kPlan.value_dim> out;
       hopper::start_product<Element, kTileKeys>(out, weights, shared.block.values.columns(),
@@ -89,12 +113,11 @@ __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
       hopper::wait_products<0>(out, weights);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const VisitRow row = own_row(half);
-        const i64 element = row.partial(call, item) * kPlan.value_dim;
-        if (row.exists) store_partial<Element, false>(out, half, factors[half], params.partials, element);
+        const i64 partial = of_half(own_partial, half);
+        if (partial >= 0)
+          store_partial<Element, false>(out, half, factors[half], params.partials, partial * kPlan.value_dim);
       }
     }
-    wait_copies();
   }
 }
 

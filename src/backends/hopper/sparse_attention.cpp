@@ -46,6 +46,7 @@ void run_in_chunks(const Context& context, const Target& target, const ops::Spar
     return runtime::allocate_scratch(context, {chunks.kv_heads(), chunks.queries(), rows, columns}, dtype,
                                      target.device);
   };
+  checked_items(rows * chunks.queries() * chunks.kv_heads());
   const Tensor partials = scratch(pass.columns, pass.partial_dtype);
   const Tensor totals = pass.has_totals ? scratch(2, DType::kFloat32) : Tensor();
   const runtime::KernelSpec merge{"sparse/hopper/merge.cuh", instantiate(pass.merge, problem.q.dtype())};
@@ -103,7 +104,7 @@ void sparse_backward(const Context& context, const Target& target,
   run_in_chunks(
       context, target, problem.forward, call.params(),
       {.main = {block_kernel("sparse/hopper/backward.cuh", "foveal::sparse::block_backward", dtype, plan),
-                {target.gpu->multiprocessors, kItemThreads, plan.backward_bytes()}},
+                {target.gpu->multiprocessors, kItemThreads + 32 * kLoaderWarps, plan.backward_bytes()}},
        .merge = "foveal::sparse::merge_query_grads",
        .columns = plan.key_dim,
        .partial_dtype = dtype == DType::kFloat16 ? DType::kFloat32 : dtype,

@@ -48,6 +48,15 @@ def test_scores_too_large_for_their_logarithm_to_show(device, block_size):
     assert all(results[name].isfinite().all() for name in ("out", "dq", "dk", "dv"))
 
 
+@pytest.mark.parametrize("shifted", ["k", "v", "kv"])
+@pytest.mark.parametrize(("block_size", "slots"), [(4, 60), (64, 8)])
+def test_keys_and_values_with_large_means(device, shifted, block_size, slots):
+    case = sparse(device, 20, 600, slots, block_size, dtype=BF16)
+    for name in shifted:
+        case.inputs[name].add_(8)
+    case.check()
+
+
 @pytest.mark.parametrize("size", [2e-5, 2000.0])
 @pytest.mark.parametrize(("block_size", "slots"), [(4, 40), (128, 2)])
 def test_float16_gradients_at_both_ends_of_the_range(device, size, block_size, slots):

@@ -18,8 +18,8 @@ __device__ inline int running_sum(int value) {
   return value;
 }
 
-/// Tiles that are counted from a document's start hold no other document's keys. Under a sliding window, no
-/// two queries would share such a tile, so those are counted from key 0.
+/// Tiles that are counted from a document's start hold no other document's keys. Under a sliding window, few
+/// queries would share such a tile, so those are counted from key 0.
 __device__ inline int anchor_of(const SelectParams& params, int query, Range range) {
   const auto starts_alike = [&](int other) {
     return 0 <= other && other < params.queries && range_of(params.visible, other).begin == range.begin;

@@ -63,11 +63,16 @@ for option in "${wheel_options[@]}"; do
   settings+=(--config-settings "cmake.define.$option")
 done
 
-rm -rf "$work/untagged"
+rm -rf "$work/untagged" "$work/tagged"
 _PYTHON_HOST_PLATFORM=linux-$arch pip wheel --quiet --no-deps --no-build-isolation "${settings[@]}" \
   --wheel-dir "$work/untagged" .
 # libtvm_ffi.so belongs to apache-tvm-ffi, which has loaded it by then.
-auditwheel repair --plat "$tag" --only-plat --exclude libtvm_ffi.so --wheel-dir "$dist" "$work"/untagged/*.whl
+# For another processor than its own, auditwheel takes no tag, and finds the oldest that holds.
+((${#emulator[@]})) && wanted=auto || wanted=$tag
+auditwheel repair --plat "$wanted" --only-plat --exclude libtvm_ffi.so --wheel-dir "$work/tagged" "$work"/untagged/*.whl
+wheel=$(echo "$work"/tagged/*.whl)
+[[ $wheel =~ manylinux_2_([0-9]+)_$arch[^/]*$ ]] && ((BASH_REMATCH[1] <= 28)) || { echo "$wheel is not $tag" >&2; exit 1; }
+install -D --verbose --mode 644 --target-directory "$dist" "$wheel"
 
 [[ ${2:-} == test ]] || exit 0
 cmake -S "${GOOGLETEST:-/usr/src/googletest}" -B "$work/googletest" -G Ninja --log-level=WARNING "${options[@]}" \

@@ -10,7 +10,7 @@ import transformers
 import foveal
 from foveal.integrations.hf.positions import document_starts
 from harness import usual_dtype
-from hf_cases import LENGTH, PACKINGS, VOCABULARY, compare, packed_and_apart
+from hf_cases import LENGTH, PACKINGS, VOCABULARY, assert_as_eager, compare, packed_and_apart
 from hf_latent_cases import (
     make_model,
     thrice,
@@ -110,7 +110,9 @@ def test_a_reading_of_positions_that_differs_from_eager_attention_is_warned_of()
 def test_positions_that_are_all_equal_mean_what_they_do_in_eager_attention(device):
     models, tokens = make_models("llama", device), text(6, device)
     zeros = torch.zeros_like(tokens)
-    compare(models, device, lambda model: model(tokens, None, zeros, use_cache=False).logits)
+    with torch.no_grad():  # With one key, the gradients of q and k would be mere rounding.
+        alone = ({"logits": model(tokens, None, zeros, use_cache=False).logits} for model in models)
+        assert_as_eager(*alone, usual_dtype(device))
     with pytest.warns(UserWarning, match="are all equal"):
         compare(models, device, lambda model: model(tokens, tokens > 0, zeros).logits)
 

@@ -261,6 +261,7 @@ def training_step(model, *arguments, device, **named):
 def assert_same_when_activated(model, *arguments, device, wrap=lambda model: model, **named):
     with no_kernel_work():
         expected = training_step(model, *arguments, device=device, **named)
+    assert all(each.isfinite().all() for each in expected), "PyTorch's own results are not finite"
     foveal.activate()
     try:
         before = foveal.kernel_stats().launched

@@ -53,7 +53,8 @@ void describe_backward(ops::Fields& fields, MlaCoreInputs& inputs, TensorView& i
 // running both routes over the whole batch.
 constexpr std::int64_t kLongestSharedMean = 3;
 // The expanded keys and values of the heads that then run together take at most this much memory.
-constexpr std::int64_t kExpandedBytes = std::int64_t{1280} << 20;
+constexpr std::int64_t kGpuExpandedBytes = std::int64_t{1280} << 20;
+constexpr std::int64_t kCpuExpandedBytes = std::int64_t{16} << 20;
 
 // The tokens that take each route. The host knows that the leading ones are early. Whether any others are is
 // for the device to say, from the offsets, and then the two routes overlap.
@@ -138,7 +139,8 @@ class Routes {
     early_keys.sequences.seqused_q = early_keys.sequences.seqused_k = lengths_;
 
     const std::int64_t width = shape_.plain + shape_.rotated + inputs_.v_up.size(1);
-    const std::int64_t fit = kExpandedBytes / (shape_.queries * width * size_of(shape_.dtype));
+    const std::int64_t fit = (shape_.device.is_cuda() ? kGpuExpandedBytes : kCpuExpandedBytes) /
+                             (shape_.queries * width * size_of(shape_.dtype));
     group_heads_ = ceil_div(shape_.heads, ceil_div(shape_.heads, std::max<std::int64_t>(fit, 1)));
   }
 

@@ -36,7 +36,7 @@ RoutedTokens::RoutedTokens(const Context& context, Device device, const std::opt
 
 TensorView RoutedTokens::result(const TensorView& rows) {
   if (!route_) return rows;
-  const Tensor scratch = runtime::allocate_scratch(context_, rows.shape(), rows.dtype(), rows.device());
+  Tensor scratch = runtime::allocate_scratch(context_, rows.shape(), rows.dtype(), rows.device());
   results_.emplace_back(scratch, rows);
   return scratch;
 }

@@ -123,3 +123,10 @@ def test_a_compiled_layer_follows_its_configuration(device):
             hidden = normal(length, device=device)
             assert_identical({"out": compiled(hidden)[0]}, {"out": layer(hidden)[0]})
     assert ["mixed_attention" in code for code in graphs] == [False, True, True]
+
+
+def test_more_heads_than_are_expanded_at_once():
+    """On the CPU, the expanded keys and values of these take two groups."""
+    hidden, dout = normal(2, 700, device="cpu")
+    packing = {"cu_seqlens": int32([0, 150, 400, 700], "cpu")}
+    assert_routes_agree("cpu", 200, hidden, dout, {"num_attention_heads": 33}, **packing)

@@ -8,6 +8,7 @@
 
 #include "arch/sm90/tma.cuh"
 #include "arch/sm90/wgmma.cuh"
+#include "attention/online_softmax.cuh"
 #include "indexer/head_terms.cuh"
 #include "indexer/hopper/params.hpp"
 
@@ -18,7 +19,9 @@ inline constexpr int kRows = SumExpandedPlan::kRows;
 inline constexpr int kKeys = SumExpandedPlan::kKeys;
 inline constexpr int kComputeThreads = 2 * kWarpgroupThreads;
 inline constexpr int kTurnBarrier = 1;  // and the next
-inline constexpr int kComputeBarrier = 3;
+inline constexpr int kEndBarrier = 3;
+inline constexpr int kSearchWarps = 3;
+inline constexpr int kEndThreads = kComputeThreads + 32 * kSearchWarps;
 
 using Panel = Tile<kRows, kPanelColumns>;
 
@@ -30,6 +33,7 @@ struct SharedPlan {
   };
   Ring<kPlan.stages()> ring;
   Barrier rotated_filled;
+  Range slots[kRows];  // of each query, within which lie all that hold one of the CTA's keys
 
   // A head's uses of the ring are the first half of its keys, its queries, and the second half of its keys.
   static constexpr int key_use(int half) { return half * (2 * kPlan.plain_panels + kPlan.rotated_panels); }
@@ -83,6 +87,41 @@ __device__ void load(const SumExpandedParams& params, SharedPlan<kPlan>& shared,
   }
 }
 
+/// The keys of the CTA that a query may see.
+__device__ inline Range visible_keys(const SumExpandedParams& params, const Item& item, int query) {
+  if (query >= params.early.tokens || !params.early.holds(query)) return {0, 0};
+  const int begin = larger(params.early.starts[query], item.first_key);
+  return {begin, larger(smaller(params.early.ends[query], item.first_key + kKeys), begin)};
+}
+
+/// Three warps look through the lists while the others multiply. An ascending list leaves few slots to visit.
+__device__ inline void find_slots(const SumExpandedParams& params, const Item& item, Range (&slots)[kRows],
+                                  int warp) {
+  constexpr int kLoads = 16;
+  for (int row = warp; row < kRows; row += kSearchWarps) {
+    const Range keys = visible_keys(params, item, item.first_query + row);
+    const int* indices = params.indices + i64{item.first_query + row} * params.slots;
+    int begin = params.slots;
+    int end = 0;
+    for (int first = lane_index(); first < params.slots && keys.size() > 0; first += 32 * kLoads) {
+      int loaded[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i)
+        loaded[i] = first + 32 * i < params.slots ? __ldg(indices + first + 32 * i) : -1;
+      u32 hits = 0;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) hits |= u32{keys.holds(loaded[i])} << i;
+      if (hits == 0) continue;
+      begin = smaller(begin, first + 32 * (__ffs(hits) - 1));
+      end = first + 32 * (31 - __clz(hits)) + 1;
+    }
+    end = __reduce_max_sync(kAllLanes, end);
+    begin = smaller(__reduce_min_sync(kAllLanes, begin), end);
+    if (lane_index() == 0) slots[row] = {begin, end};
+  }
+  named_arrive(kEndBarrier, kEndThreads);
+}
+
 /// A compute warpgroup.
 template <class Element, SumExpandedPlan kPlan>
 class Summer {
@@ -93,17 +132,18 @@ class Summer {
 
   __device__ __forceinline__ void run() {
     for (auto& sums : sums_) sums.clear();
+    float next_lse[2] = {read_lse(0, 0), read_lse(0, 1)};
     shared_.rotated_filled.wait(0);
     if (warpgroup_ == 1) named_arrive(kTurnBarrier, kComputeThreads);
     for (int head = 0; head < params_.heads; ++head) {
-      const float lse[2] = {read_lse(head, 0), read_lse(head, 1)};
+      const float lse[2] = {Summand::prepare(next_lse[0]), Summand::prepare(next_lse[1])};
+      next_lse[0] = read_lse(head + 1, 0);
+      next_lse[1] = read_lse(head + 1, 1);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Accumulator<kRows> dots;
         multiply(dots, head * kPlan.panels_per_head(), half);
-#pragma unroll
-        for (int i = 0; i < dots.kSize; ++i)
-          sums_[half][i] = Summand::add(sums_[half][i], dots[i], lse[dots.half_of(i)], params_.scale);
+        add(sums_[half], dots, lse);
         pin(sums_[half]);
       }
     }
@@ -113,14 +153,33 @@ class Summer {
 
  private:
   using Summand = Term<HeadTerm::kProbability>;
+  static constexpr int kLoads = 4;
   static constexpr int kQueryPanels = kPlan.plain_panels + kPlan.rotated_panels;
+
+  __device__ __forceinline__ void add(Accumulator<kRows>& sums, const Accumulator<kRows>& dots,
+                                      const float (&lse)[2]) const {
+    const float lse2[2] = {lse[0] * kLog2E, lse[1] * kLog2E};
+    const auto may_fuse = [&](int half) {
+      return fabsf(lse2[half]) <= kLargestFusedExponent || lse[half] == Summand::kAbsentHead;
+    };
+    if (may_fuse(0) && may_fuse(1)) {
+      const float scale2 = params_.scale * kLog2E;
+#pragma unroll
+      for (int i = 0; i < dots.kSize; ++i)
+        sums[i] += fast_exp2(fmaf(dots[i], scale2, -lse2[dots.half_of(i)]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < dots.kSize; ++i)
+        sums[i] = Summand::add(sums[i], dots[i], lse[dots.half_of(i)], params_.scale);
+    }
+  }
 
   __device__ int own_row() const { return warpgroup_ * kWarpgroupRows + fragment_row(); }
 
   __device__ float read_lse(int head, int half) const {
     const int query = smaller(item_.first_query + own_row() + 8 * half, params_.early.tokens - 1);
-    return Summand::prepare(
-        __ldg(params_.lse + query * params_.lse_token_stride + head * params_.lse_head_stride));
+    return __ldg(params_.lse + query * params_.lse_token_stride +
+                 smaller(head, params_.heads - 1) * params_.lse_head_stride);
   }
 
   __device__ __forceinline__ void multiply(Accumulator<kRows>& dots, u32 first_use, int half) {
@@ -149,9 +208,9 @@ class Summer {
     }
   }
 
-  /// Each warp looks through the lists of its own 16 queries.
+  /// Each warp writes the selected pairs of its own 16 queries.
   __device__ __forceinline__ void write_selected() {
-    named_sync(kComputeBarrier, kComputeThreads);
+    named_meet(kEndBarrier, kEndThreads);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -163,28 +222,34 @@ class Summer {
     }
     __syncwarp();
     const int first_row = uniform(own_row());
-    for (int row = first_row; row < smaller(first_row + 16, params_.early.tokens - item_.first_query);
-         ++row) {
-      if (params_.early.holds(item_.first_query + row)) write_row(row);
-    }
+    const Range keys = visible_keys(params_, item_, item_.first_query + first_row + lane_index() % 16);
+    const int longest = __reduce_max_sync(kAllLanes, shared_.slots[first_row + lane_index() % 16].size());
+    for (int offset = 0; offset < longest; offset += 32 * kLoads)
+      write_slots(first_row, keys, offset + lane_index());
   }
 
-  __device__ void write_row(int row) const {
-    constexpr int kLoads = 64;
-    const int query = item_.first_query + row;
-    const int begin = larger(params_.early.starts[query], item_.first_key);
-    const u32 keys = larger(smaller(params_.early.ends[query], item_.first_key + kKeys) - begin, 0);
-    const int* indices = params_.indices + i64{query} * params_.slots;
-    float* to = params_.sums + i64{query} * params_.slots;
-    for (int first = lane_index(); first < params_.slots && keys > 0; first += 32 * kLoads) {
-      u32 loaded[kLoads];
+  /// Lane i has the `keys` of row i. All reads are in flight together.
+  __device__ __forceinline__ void write_slots(int first_row, const Range& keys, int offset) const {
+    const i64 first = i64{item_.first_query + first_row} * params_.slots;
+    int loaded[16][kLoads];
+#pragma unroll
+    for (int row = 0; row < 16; ++row) {
+      const Range slots = shared_.slots[first_row + row];
+      const int* indices = params_.indices + first + i64{row} * params_.slots + slots.begin + offset;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i)
-        loaded[i] = first + 32 * i < params_.slots ? __ldg(indices + first + 32 * i) : -1;
+        loaded[row][i] = offset + 32 * i < slots.size() ? __ldg(indices + 32 * i) : -1;
+    }
+#pragma unroll
+    for (int row = 0; row < 16; ++row) {
+      const Range own = {__shfl_sync(kAllLanes, keys.begin, row), __shfl_sync(kAllLanes, keys.end, row)};
+      float* to =
+          params_.sums + first + i64{row} * params_.slots + shared_.slots[first_row + row].begin + offset;
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        if (loaded[i] - begin < keys)
-          add_float(to + first + 32 * i, shared_.sums[row][loaded[i] - item_.first_key]);
+        const bool is_held = own.holds(loaded[row][i]);
+        const float sum = shared_.sums[first_row + row][is_held ? loaded[row][i] - item_.first_key : 0];
+        if (is_held) add_float(to + 32 * i, sum);
       }
     }
   }
@@ -215,10 +280,14 @@ __global__ __launch_bounds__(kPlan.kThreads,
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
-    shrink_registers<24>();
-    if (warp_index() == 0 && elect_one()) load(params, shared, item);
+    shrink_registers<40>();
+    if (const int warp = warp_index(); warp > 0) {
+      find_slots(params, item, shared.slots, warp - 1);
+    } else if (elect_one()) {
+      load(params, shared, item);
+    }
   } else {
-    grow_registers<240>();
+    grow_registers<232>();
     Summer<Element, kPlan>(params, shared, item, warpgroup - 1).run();
   }
 }

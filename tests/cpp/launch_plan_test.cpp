@@ -179,6 +179,7 @@ TEST_P(LaunchPlans, ALayersOwnStepsTakeBoundedScratch) {
     }
     EXPECT_LE(check([&](DryRun& run) { ops::dry_served_steps(run, DType::kFloat16, tokens, 64, 128); }),
               132 * tokens + 600 * kMiB);
+    if (GetParam() != 90) continue;  // Only Hopper has kernels for these.
     check([&](DryRun& run) { ops::dry_expanded_target(run, DType::kBFloat16, tokens, 192, 64); });
     check([&](DryRun& run) { ops::dry_routed_products(run, DType::kBFloat16, tokens); });
   }

@@ -52,6 +52,7 @@ class PatchedAttention:
     config: Any
     shares = False  # with other layers, whose tokens must be laid out alike. A graph keeps the padding.
     hides_positions = False  # The model's own call must then pass them on, as `foveal_positions`.
+    _recurrent: tuple[str, ...] = ()  # A model that the release pickled has none of its own.
 
     def __init__(self, module: Any, path: str) -> None:
         self.module, self.path = module, path

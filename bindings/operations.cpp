@@ -16,6 +16,7 @@
   X(flash_attention_forward) \
   X(flash_attention_backward) \
   X(cached_attention) \
+  X(step_cache) \
   X(variant_attention_forward) \
   X(variant_attention_backward) \
   X(plan_mask_cells) \

@@ -27,7 +27,7 @@ CPP_ROWS = [
     ["kernels/*"],
     ["kernels/attention/*"],  # what several features share
     ["kernels/attention"],
-    ["kernels/variants"],
+    ["kernels/variants", "kernels/builtin"],
     ["kernels/arch/*"],
     ["kernels/base"],
 ]

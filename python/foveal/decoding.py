@@ -1,11 +1,65 @@
 """Attention on a key-value cache. See docs/reference/decoding.md."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from foveal.flash_attention import WindowSize, window_sides
 from foveal.ops import flash_attention
 from foveal.ops._operator import autocast
+from foveal.torch_internals import assert_on_device
+
+# In the order of CacheRule, in kernels/rowwise/cache_step.hpp.
+_RULES = (
+    "cu_seqlens_k_new must rise from 0 to the number of new keys",
+    "cache_batch_idx names a row that the cache does not have",
+    "cache_seqlens must not be negative, and with the new keys must fit into the cache",
+    "the table of pages names a page that the cache does not have",
+    "a position is out of bounds for rotary_cos and rotary_sin",
+    "a length, an offset, a row, a page or a rotary position of flash_attn_with_kvcache is out of bounds; "
+    "the same call on the CPU tells which",
+)
+
+
+class Rotation(NamedTuple):
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    interleaved: bool = False
+    moves_queries: bool = False  # Otherwise all queries of a sequence are at its first new position.
+    starts: Tensor | None = None  # By default that position is the length of the cache.
+
+
+def step_cache(
+    qkv: tuple[Tensor, Tensor | None, Tensor | None],
+    offsets: tuple[Tensor | None, Tensor | None],
+    caches: tuple[Tensor, Tensor],
+    tables: tuple[Tensor, Tensor | None, Tensor | None],
+    rotation: Rotation,
+) -> tuple[Tensor, Tensor]:
+    """Checks the tables on the device, rotates q and k, and appends k and v. Returns q and the new lengths.
+
+    `offsets` are those of packed queries and new keys, and `tables` are `cache_seqlens`,
+    `cache_batch_idx` and `block_table`. If a table is wrong, nothing is written, and an assertion fails.
+    """
+    q, k, v = qkv
+    lengths, verdicts = torch.empty_like(tables[0]), tables[0].new_empty(len(_RULES))
+    appending: tuple = (None,) * 5
+    rotating: tuple = (None,) * 6
+    if k is not None and v is not None:
+        appending = *((k, v) if offsets[1] is None else (k[None], v[None])), *caches, offsets[1]
+    if rotation.cos is not None:
+        given = q if offsets[0] is None else q[None]
+        rotated = torch.empty_like(given, memory_format=torch.contiguous_format)
+        rotating = given, rotated, offsets[0], rotation.cos, rotation.sin, rotation.starts
+    options = bool(rotation.interleaved), rotation.moves_queries
+    flash_attention.step_cache.call(
+        (lengths, verdicts, *tables, *caches[0].shape[:2], *appending, *rotating, *options)
+    )
+    # On a GPU, each assertion is a launch.
+    for rule in [-1] if q.is_cuda else range(len(_RULES) - 1):
+        assert_on_device(verdicts[rule], _RULES[rule])
+    return q if rotation.cos is None else rotated.view(q.shape), lengths
 
 
 def cached_attention(

@@ -286,6 +286,14 @@ Operation<ops::RowwiseProblem<EarlyLengthTable>> operation() {
   return rowwise<EarlyLengthTable>("early_lengths");
 }
 template <>
+Operation<ops::RowwiseProblem<CacheCheck>> operation() {
+  return rowwise<CacheCheck>("check_cache");
+}
+template <>
+Operation<ops::RowwiseProblem<CacheAppend>> operation() {
+  return rowwise<CacheAppend>("append_to_cache");
+}
+template <>
 Operation<ops::RowwiseProblem<RangeTable>> operation() {
   return rowwise<RangeTable>("key_ranges");
 }
@@ -345,6 +353,8 @@ template void run(const Context&, Device, const ops::RowwiseProblem<LossWeightsP
 template void run(const Context&, Device, const ops::RowwiseProblem<RouteTable>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<RouteCopyTable>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<EarlyLengthTable>&);
+template void run(const Context&, Device, const ops::RowwiseProblem<CacheCheck>&);
+template void run(const Context&, Device, const ops::RowwiseProblem<CacheAppend>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<RangeTable>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<KeyListTable>&);
 template void run(const Context&, Device, const ops::RowwiseProblem<VisibleSelectionTable>&);

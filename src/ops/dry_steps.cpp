@@ -13,6 +13,7 @@
 #include "ops/mla_attention.hpp"
 #include "problem/indexer.hpp"
 #include "problem/rowwise.hpp"
+#include "rowwise/cache_step.hpp"
 #include "rowwise/compressor.hpp"
 #include "rowwise/merge_attention.hpp"
 #include "rowwise/routes.hpp"
@@ -200,6 +201,8 @@ void dry_rowwise_steps(DryRun& run, DType dtype, int width) {
   plan(MergeAttentionParams{.rows = 1}, dtype);
   plan(RopeTableParams{.tokens = 1, .pairs = 1}, dtype);
   plan(LossWeightsParams{}, dtype);
+  plan(CacheCheck{}, dtype);
+  plan(CacheAppend{.step = {.keys = {nullptr, 1, 1, 1}}}, dtype);
   plan(RangeTable{blocks}, dtype);
   plan(KeyListTable{.queries = {0, 1}}, dtype);
   plan(VisibleSelectionTable{blocks}, dtype);

@@ -106,14 +106,14 @@ class Descriptor {
   Descriptor& set(Key key, const Descriptor& other) { return set(key, other.get()); }
   template <class Value>
   Descriptor& set_all(Key key, std::span<const Value> values) {
-    write(key, code_of<Value>(), std::ssize(values), values.data());
+    write(key, code_of<Value>(), std::ssize(values), static_cast<const void*>(values.data()));
     return *this;
   }
 
   /// Fills `values`, or the descriptors that they point to. Returns how many there are.
   template <class Value>
   std::int64_t get_all(Key key, std::span<Value> values) const {
-    return read(key, code_of<Value>(), std::ssize(values), values.data());
+    return read(key, code_of<Value>(), std::ssize(values), static_cast<void*>(values.data()));
   }
 
   /// Throws RuntimeError if cuDNN refuses it.

@@ -173,8 +173,9 @@ NEW = torch.ones(2, 3, KEY_HEADS, WIDTH)
         ({"v": NEW.half()}, TypeError, "the cache's torch.float32"),
         ({"cache_batch_idx": int32([0, -1], "cpu")}, RuntimeError, "names a row"),
         ({"block_table": int32([[0], [2]], "cpu")}, RuntimeError, "names a page"),
+        ({"cache_seqlens": int32([0, 2**31 - 1], "cpu")}, RuntimeError, "must fit into the cache"),
         ({"rotary_cos": torch.ones(16, 8)}, TypeError, "cos and sin must be tensors"),
-        ({"rotary_cos": torch.ones(2, 8), "rotary_sin": torch.ones(2, 8)}, IndexError, "out of bounds"),
+        ({"rotary_cos": torch.ones(2, 8), "rotary_sin": torch.ones(2, 8)}, RuntimeError, "out of bounds"),
     ],
 )
 def test_bad_arguments_leave_the_cache_alone(change, error, message):
@@ -182,3 +183,33 @@ def test_bad_arguments_leave_the_cache_alone(change, error, message):
     with pytest.raises(error, match=message):
         flash_attn.flash_attn_with_kvcache(NEW, *caches, **{"k": NEW, "v": NEW, "cache_seqlens": 0} | change)
     assert not caches.any()
+
+
+def test_a_step_compiles(compiler):
+    q, new, angles = (
+        torch.randn(2, 1, HEADS, WIDTH),
+        torch.randn(2, 2, 1, KEY_HEADS, WIDTH),
+        torch.randn(2, 32, 8),
+    )
+    tables = {"cache_seqlens": int32([3, 20], "cpu"), "block_table": int32([[2, 9], [0, 1]], "cpu")}
+    pages = torch.randn(2, 3, PAGE, KEY_HEADS, WIDTH)
+    eager = flash_attn.flash_attn_with_kvcache
+    caches = [[x.clone() for x in pages] for _ in range(2)]
+    functions = eager, torch.compile(eager, fullgraph=True, backend="aot_eager")
+    outs = [f(q, *own, *new, *angles, **tables) for f, own in zip(functions, caches, strict=True)]
+    assert not torch.equal(caches[0][0], pages[0])
+    torch.testing.assert_close((outs[0], caches[0]), (outs[1], caches[1]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", ["interleaved", "values in the keys"])
+def test_the_caches_may_share_a_tensor(device, layout):
+    q, new = random(2, 1, HEADS, WIDTH, device=device), random(2, 1, 2, KEY_HEADS, WIDTH, device=device)
+    whole = torch.zeros(2, PAGE, 2, KEY_HEADS, WIDTH, dtype=q.dtype, device=device)
+    parts = (
+        (lambda x: x.unbind(2)) if layout == "interleaved" else (lambda x: (x[:, :, 0], x[:, :, 0, :, :16]))
+    )
+    out = flash_attn.flash_attn_with_kvcache(
+        q, *parts(whole), *parts(new), cache_seqlens=int32([0, 0], device)
+    )
+    assert torch.equal(out, parts(new)[1].repeat_interleave(HEADS // KEY_HEADS, 2))
+    assert torch.equal(parts(whole)[0][:, :1], parts(new)[0])

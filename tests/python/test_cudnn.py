@@ -52,6 +52,16 @@ def test_is_accurate(gpu, back_ends, settings):
     assert back_ends() == ["cudnn", "cudnn"]
 
 
+@pytest.mark.parametrize("name", ["full", "causal_gqa"])
+def test_every_score_far_below_zero(gpu, back_ends, name):
+    """A key past the end of a tile has a score of 0, which would overflow unless it is masked."""
+    case = dense(gpu, **TAKEN[name])
+    case.inputs["q"].mul_(0.1).add_(5)
+    case.inputs["k"].mul_(0.1).sub_(5)
+    case.check()
+    assert back_ends() == ["cudnn", "cudnn"]
+
+
 def test_lengths_and_strides_do_not_share_a_plan(gpu, back_ends):
     for length in (128, 129, 640):
         case = dense(gpu, length, length, widths=(128, 128), causal=True)

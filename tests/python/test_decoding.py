@@ -182,7 +182,7 @@ def test_a_step_copies_no_cache(gpu, way):
     given = {way: rows[:, None] if way == "block_table" else rows, "cache_seqlens": 8000 + rows}
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    flash_attn.flash_attn_with_kvcache(q, k, v, **given)
+    flash_attn.flash_attn_with_kvcache(q, k, v, k[:, :1].clone(), v[:, :1].clone(), **given)
     assert torch.cuda.max_memory_allocated() - before < k.nbytes / 8
 
 

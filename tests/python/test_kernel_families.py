@@ -12,6 +12,7 @@ import csa_cases
 import foveal
 from block_cases import whole_numbers
 from flash_cases import dense, packed
+from foveal.compat.flash_attn import flash_attn_with_kvcache
 from foveal.ops.flash_attention import merge_attention
 from harness import BF16, int32
 from latent_cases import loss, mla, topk
@@ -111,6 +112,28 @@ def test_selection_in_fp8():
     moved = foveal.indexer_topk(*(x.cuda() for x in operands), 70, quantize="fp8").cpu()
     shared = (moved[:, :, None] == foveal.indexer_topk(*operands, 70, quantize="fp8")[:, None]).sum((1, 2))
     assert shared.min() >= 69  # A near-tie may fall either way.
+
+
+def test_appending_to_a_cache():
+    torch.manual_seed(0)
+    shapes = (
+        (2, 3, 4, 128),
+        (4, 16, 1, 128),
+        (4, 16, 1, 128),
+        (2, 3, 1, 128),
+        (2, 3, 1, 128),
+        (32, 8),
+        (32, 8),
+    )
+    tensors = [*(torch.randn(shape, dtype=BF16) for shape in shapes), int32([29, 0], "cpu")]
+    table = int32([[3, 0], [1, 2]], "cpu")
+
+    def run(device):
+        moved = [tensor.to(device, copy=True) for tensor in tensors]
+        out = flash_attn_with_kvcache(*moved, block_table=table.to(device), causal=True)
+        return on_cpu({"out": out, "k_cache": moved[1], "v_cache": moved[2]})
+
+    assert_near(run("cuda"), run("cpu"), BF16)
 
 
 def test_causal_ranges():

@@ -57,7 +57,8 @@ struct Share {
   int first = smaller(due, kWhole - kWidth);
 };
 
-/// The keys that a thread copies into one tile of K, and into one of V.
+/// The keys that a warp copies into one tile of K, and into one of V: four in each round, by eight lanes
+/// each. Every lane finds the address of one, and hands it to those that copy it.
 template <int kKeys>
 class KeyPlaces {
  public:
@@ -65,15 +66,16 @@ class KeyPlaces {
   __device__ KeyPlaces(const Params& params, const Item<kKeys>& item, int first_key)
       : params_(params), head_(item.kv_head), has_keys_(first_key < item.key_end) {
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const int key = first_key + Model::template own_row<kThreads>(round);
+    for (int i = 0; i < kOwnKeys; ++i) {
+      const int key =
+          first_key + i * kThreads + lane_index() / 4 * 16 + threadIdx.x / 32 * 4 + lane_index() % 4;
       const bool exists = key >= item.first_seen && key < item.key_end;
       const u32 token = item.keys.start + key;
-      entries_[round] = item.keys.row;
-      tokens_[round] = exists ? static_cast<int>(token) : -1;
+      entries_[i] = item.keys.row;
+      tokens_[i] = exists ? static_cast<int>(token) : -1;
       if (params.cache.pages != nullptr && exists) {
-        entries_[round] = params.cache.entry(item.keys.row, token / params.cache.page_tokens);
-        tokens_[round] = token % params.cache.page_tokens;
+        entries_[i] = params.cache.entry(item.keys.row, token / params.cache.page_tokens);
+        tokens_[i] = token % params.cache.page_tokens;
       }
     }
   }
@@ -81,24 +83,32 @@ class KeyPlaces {
   /// Starts a group of copies, which is empty past the item's last tile. Unseen keys become zeros.
   template <int kColumns>
   __device__ void copy(Tile<kKeys, kColumns>& tile, const HeadTensor& from, int columns) const {
-    static_assert(Tile<kKeys, kColumns>::template kLanes<kThreads> == Model::template kLanes<kThreads>);
-    const auto row_of = [&](int round, int) {
-      const i64 offset = from.offset(params_.cache.page_of(entries_[round]), tokens_[round], head_);
-      return portable::Row{static_cast<const u16*>(from.data) + offset, tokens_[round] >= 0};
-    };
-    if (has_keys_) tile.template gather<kThreads>(row_of, 0, columns);
+    static_assert(kWarps == 4 && Tile<kKeys, kColumns>::template kLanes<kThreads> == 8);
+    if (has_keys_) {
+      u64 addresses[kOwnKeys];  // 0 for an absent key
+#pragma unroll
+      for (int i = 0; i < kOwnKeys; ++i) {
+        const i64 offset = from.offset(params_.cache.page_of(entries_[i]), tokens_[i], head_);
+        addresses[i] =
+            tokens_[i] < 0 ? 0 : reinterpret_cast<u64>(static_cast<const u16*>(from.data) + offset);
+      }
+      const auto row_of = [&](int round, int) {
+        const u64 address = __shfl_sync(kAllLanes, addresses[round / 8], round % 8 * 4 + lane_index() / 8);
+        return portable::Row{reinterpret_cast<const u16*>(address), address != 0};
+      };
+      tile.template gather<kThreads>(row_of, 0, columns);
+    }
     commit_copies();
   }
 
  private:
-  using Model = Tile<kKeys, 64>;
-  static constexpr int kRounds = Model::template kRounds<kThreads>;
+  static constexpr int kOwnKeys = ceil_div(kKeys, kThreads);
 
   const Params& params_;
   int head_;
   bool has_keys_;
-  int entries_[kRounds];
-  int tokens_[kRounds];
+  int entries_[kOwnKeys];
+  int tokens_[kOwnKeys];
 };
 
 template <class Element, class Score, Plan kPlan>

@@ -28,7 +28,7 @@ __global__ __launch_bounds__(kMergeThreads) void merge_splits(const __grid_const
   // A team of threads has four channels each, and the teams take the splits in turn.
   __shared__ float4 of_threads[kMergeThreads];
   const int team_size = results.value_dim / 4;
-  const int teams = kMergeThreads / team_size;
+  const int teams = blockDim.x / team_size;
   const int team = threadIdx.x / team_size;
   const float4* values =
       reinterpret_cast<const float4*>(results.part_values) + i64{blockIdx.x} * splits * team_size;

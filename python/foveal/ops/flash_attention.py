@@ -84,6 +84,15 @@ def cached(call: Arguments) -> tuple[Tensor, Tensor]:
     return allocate_results(SimpleNamespace(q=call.q, v=call.v_cache))
 
 
+@operator(
+    "step_cache(new_seqlens, verdicts, cache_seqlens, cache_batch_idx, block_table, page_count, page_tokens, "
+    "k, v, k_cache, v_cache, cu_seqlens_k_new, q, rotated_q, cu_seqlens_q, rotary_cos, rotary_sin, "
+    "rotary_seqlens, interleaved, moves_queries) -> ()"
+)
+def step_cache(_: Arguments) -> None:
+    """It writes the caches and `rotated_q` only if all `verdicts` are 1."""
+
+
 @operator("merge_attention(total, total_lse, part, part_lse) -> ()")
 def merge_attention(_: Arguments) -> None:
     """It updates the two totals in place."""

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "foveal/context.hpp"
+#include "rowwise/cache_step.hpp"
 #include "rowwise/compressor.hpp"
 #include "rowwise/merge_attention.hpp"
 #include "rowwise/token_tables.hpp"
@@ -17,10 +18,17 @@ void run_rowwise(const Context& context, const MergeAttentionParams& params, DTy
 void run_rowwise(const Context& context, const RopeTableParams& params, DType dtype);
 void run_rowwise(const Context& context, const LossWeightsParams& params, DType dtype);
 
-/// A table of rowwise/blocks.hpp.
+inline void run_rowwise(const Context& /*context*/, const CacheCheck& params, DType /*dtype*/) {
+  unsigned broken = 0;
+  for (int sequence = 0; sequence < params.sequences; ++sequence) broken |= params.check(sequence, 0, 1);
+  for (int rule = 0; rule <= kAllRules; ++rule) params.verdicts[rule] = static_cast<int>(~broken >> rule & 1);
+  runtime::count_launch();
+}
+
+/// A table of rowwise/blocks.hpp, or a CacheAppend.
 template <class Table>
 void run_rowwise(const Context& /*context*/, const Table& table, DType /*dtype*/) {
-  for (int row = 0; row < table.rows(); ++row) table.write(row, 0, 1);
+  for (decltype(table.rows()) row = 0; row < table.rows(); ++row) table.write(row, 0, 1);
   runtime::count_launch();
 }
 

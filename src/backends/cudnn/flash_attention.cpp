@@ -161,8 +161,8 @@ Graph graph_of(const FlashAttentionGradProblem& problem) {
   return graph;
 }
 
-const FlashAttentionProblem& inputs_of(const FlashAttentionProblem& problem) { return problem; }
-const FlashAttentionProblem& inputs_of(const FlashAttentionGradProblem& problem) { return problem.forward; }
+const FlashAttentionProblem* inputs_of(const FlashAttentionProblem& problem) { return &problem; }
+const FlashAttentionProblem* inputs_of(const FlashAttentionGradProblem& problem) { return &problem.forward; }
 
 /// For the current CUDA context. Plans are kept for good, since a CUDA graph may hold their kernels.
 template <class Problem>
@@ -170,7 +170,7 @@ const Plan& plan_of(const Problem& problem) {
   using Key = std::vector<std::int64_t>;
   static auto& plans = *new runtime::Memo<Key, Plan>;
 
-  const FlashAttentionProblem& inputs = inputs_of(problem);
+  const FlashAttentionProblem& inputs = *inputs_of(problem);
   const Band band(inputs);
   Key key = {reinterpret_cast<std::intptr_t>(runtime::cudnn::session().handle), band.left.value_or(-1),
              band.right.value_or(-1), std::bit_cast<std::int32_t>(inputs.scores.scale())};

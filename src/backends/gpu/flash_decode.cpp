@@ -113,18 +113,18 @@ DecodeLaunches plan_decode(const Target& target, const FlashAttentionProblem& pr
 
 void flash_decode(const Context& context, const Target& target, const FlashAttentionProblem& problem,
                   const DecodeLaunches& launches) {
-  const auto scratch = [&](const Dims& shape, DType dtype) {
-    return runtime::allocate_scratch(context, shape, dtype, target.device);
-  };
   SequenceLayout layout(problem, launches.item_tokens);
   const int blocks = checked_items(std::int64_t{layout.sequences().query_tiles} * problem.k.size(2) *
                                    launches.items_per_kv * launches.splits);
   const std::int64_t rows = problem.lse.numel();
-  Tensor parts;
-  Tensor part_values;
-  if (launches.splits > 1) {
-    parts = scratch({checked_items(rows), launches.splits, sizeof(decode::Part)}, DType::kUInt8);
-    part_values = scratch({rows, launches.splits, problem.v.size(3)}, DType::kFloat32);
+  // The values come first, since they need the stricter alignment.
+  const std::int64_t part_count =
+      launches.splits > 1 ? std::int64_t{checked_items(rows)} * launches.splits : 0;
+  const std::int64_t value_count = part_count * problem.v.size(3);
+  Tensor scratch;
+  if (part_count > 0) {
+    scratch =
+        runtime::allocate_scratch(context, {value_count + part_count * 2}, DType::kFloat32, target.device);
   }
   layout.plan_packed(context, nullptr);
 
@@ -139,8 +139,8 @@ void flash_decode(const Context& context, const Target& target, const FlashAtten
                   .heads = size(problem.q, 2),
                   .value_dim = size(problem.v, 3),
                   .splits = launches.splits,
-                  .parts = parts.data_as<decode::Part>(),
-                  .part_values = part_values.data_as<float>()},
+                  .parts = reinterpret_cast<decode::Part*>(scratch.data_as<float>() + value_count),
+                  .part_values = scratch.data_as<float>()},
       .sequences = layout.sequences(),
       .cache = problem.cache.value_or(KeyCacheTables{.page_count = size(problem.k, 0)}),
       .is_cached = problem.cache.has_value(),
@@ -156,10 +156,13 @@ void flash_decode(const Context& context, const Target& target, const FlashAtten
   runtime::launch(context, target.device, launches.kernel,
                   {blocks, decode::kThreads, launches.plan.shared_bytes(launches.stages)}, &params);
   if (launches.splits == 1) return;
+  // A thread takes four channels of about four splits.
+  const int threads = std::min(round_up(params.results.value_dim / 4 * ceil_div(launches.splits, 4), 32),
+                               decode::kMergeThreads);
   const decode::MergeParams merge = {params.results, params.scales.outer};
   runtime::launch(context, target.device,
                   {"flash/decode/merge.cuh", instantiate("foveal::decode::merge_splits", problem.q.dtype())},
-                  {rows, decode::kMergeThreads}, &merge);
+                  {rows, threads}, &merge);
 }
 
 }  // namespace foveal::gpu

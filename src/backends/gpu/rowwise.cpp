@@ -84,6 +84,16 @@ RowwisePlan<EarlyLengthTable> plan_rowwise(const EarlyLengthTable& params, DType
   return plan_table("foveal::EarlyLengthTable", params);
 }
 
+RowwisePlan<CacheCheck> plan_rowwise(const CacheCheck& params, DType /*dtype*/) {
+  return {{{"rowwise/cache_step.cuh", "foveal::check_cache"}, {1, kCacheCheckThreads}}, params};
+}
+
+RowwisePlan<CacheAppend> plan_rowwise(const CacheAppend& params, DType /*dtype*/) {
+  return {{{"rowwise/cache_step.cuh", "foveal::append_to_cache"},
+           thread_for_each(32 * params.rows(), 32 * kCacheAppendWarps)},
+          params};
+}
+
 RowwisePlan<RangeTable> plan_rowwise(const RangeTable& params, DType /*dtype*/) {
   return plan_table("foveal::RangeTable", params);
 }

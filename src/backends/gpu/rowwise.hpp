@@ -2,6 +2,7 @@
 #pragma once
 
 #include "indexer/rounding.hpp"
+#include "rowwise/cache_step.hpp"
 #include "rowwise/compressor.hpp"
 #include "rowwise/merge_attention.hpp"
 #include "rowwise/routes.hpp"
@@ -25,6 +26,8 @@ RowwisePlan<LossWeightsParams> plan_rowwise(const LossWeightsParams& params, DTy
 RowwisePlan<RouteTable> plan_rowwise(const RouteTable& params, DType dtype);
 RowwisePlan<RouteCopyTable> plan_rowwise(const RouteCopyTable& params, DType dtype);
 RowwisePlan<EarlyLengthTable> plan_rowwise(const EarlyLengthTable& params, DType dtype);
+RowwisePlan<CacheCheck> plan_rowwise(const CacheCheck& params, DType dtype);
+RowwisePlan<CacheAppend> plan_rowwise(const CacheAppend& params, DType dtype);
 RowwisePlan<RangeTable> plan_rowwise(const RangeTable& params, DType dtype);
 RowwisePlan<KeyListTable> plan_rowwise(const KeyListTable& params, DType dtype);
 RowwisePlan<VisibleSelectionTable> plan_rowwise(const VisibleSelectionTable& params, DType dtype);

@@ -10,10 +10,11 @@ from torch import Tensor
 from foveal import flash_attention
 from foveal.compat._scalars import flag, number, splits, window_sides, without_negative_sides
 from foveal.compat.flash_attn._attend import ordinary
-from foveal.compat.flash_attn._cache import Cache, Rotation, attend_to_pages, gather_pages
+from foveal.compat.flash_attn._cache import Cache, attend_to_pages, gather_pages
 from foveal.compat.flash_attn._install import install
 from foveal.compat.flash_attn._passes import marked
 from foveal.compat.flash_attn._sequences import Sequences
+from foveal.decoding import Rotation
 from foveal.flash_attention import WindowSize
 
 __all__ = [

@@ -5,28 +5,20 @@ Few queries read a cache in place. Many are faster on the kernels of training, e
 
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from foveal.compat.flash_attn._sequences import Sequences
-from foveal.compat.flash_attn.rotary import check_tables, rotate
-from foveal.decoding import cached_attention
+from foveal.compat.flash_attn.rotary import check_tables
+from foveal.decoding import Rotation, cached_attention, step_cache
 from foveal.torch_internals import assert_on_device
 
 _WIDEST_HEAD = 256  # of `cached_attention`
 _FEW_QUERIES = 32  # in an average sequence
 _ROWS_WORTH_A_COPY = 512  # pairs of a query and a head, for each key head
-
-
-class Rotation(NamedTuple):
-    cos: Tensor | None
-    sin: Tensor | None
-    interleaved: bool
-    moves_queries: bool  # Otherwise all queries of a sequence are at its first new position.
-    starts: Tensor | None = None  # By default that position is the length of the cache.
 
 
 def _check_ints(name: str, tensor: Any, rank: int, batch: int | None, device: torch.device) -> None:
@@ -98,7 +90,7 @@ def attend_to_pages(
     cache = Cache(k, v, lengths, None, None, table)
     if not isinstance(q, Tensor) or q.dim() < 3 or not cache.suits(q, cu_seqlens_q):
         return None
-    cache.step(q, None, None, Rotation(None, None, False, False), cu_seqlens_q)
+    cache.step(q, None, None, Rotation(), cu_seqlens_q)
     return cache.attend(q, cu_seqlens_q, window, options)
 
 
@@ -128,31 +120,33 @@ class Cache:
         Sequences.check("q", q, cu_seqlens_q, None)
         batch = _batch_of(q, cu_seqlens_q)
         self._check(q, batch)
-        if self.block_table is not None and self.cache_batch_idx is not None:
-            self.block_table, self.cache_batch_idx = self.block_table[self.cache_batch_idx], None
-        old = self.capacity if self.cache_seqlens is None else self.cache_seqlens
-        if k is None and v is None:
-            if rotation.cos is not None or rotation.sin is not None:
+        appends = k is not None or v is not None
+        if appends:
+            self._check_new(k, v, cu_seqlens_k_new, batch)
+        if rotation.cos is not None or rotation.sin is not None:
+            if not appends:
                 raise ValueError("rotary_cos and rotary_sin need new keys, k and v")
-            lengths = old
-            self._check_lengths(old, lengths, batch)
-        else:
-            k, v, new = self._checked_new(k, v, cu_seqlens_k_new, batch)
-            lengths = old + (k.shape[1] if cu_seqlens_k_new is None else cu_seqlens_k_new.diff())
-            self._check_lengths(old, lengths, batch)
-            sequence, index = new.places()
-            firsts = self._per_sequence(old, batch)
-            if rotation.cos is not None or rotation.sin is not None:
-                cos, sin = check_tables(rotation.cos, rotation.sin, q)
-                if rotation.starts is not None:
-                    _check_ints("rotary_seqlens", rotation.starts, 1, batch, q.device)
-                starts = firsts if rotation.starts is None else rotation.starts
-                owner, step = Sequences.of("q", q, cu_seqlens_q, None).places()
-                at_q, at_k = starts[owner] + step * rotation.moves_queries, starts[sequence] + index
-                q = rotate(q, cos[at_q], sin[at_q], rotation.interleaved)
-                k = rotate(k, cos[at_k], sin[at_k], rotation.interleaved)
-            self._write(sequence, firsts[sequence] + index, k, v)
-        self.cache_seqlens = lengths
+            check_tables(rotation.cos, rotation.sin, q)
+            if rotation.starts is not None:
+                _check_ints("rotary_seqlens", rotation.starts, 1, batch, q.device)
+
+        old = self.capacity if self.cache_seqlens is None else self.cache_seqlens
+        known = None  # the new length, if the host knows it
+        if not isinstance(old, Tensor) and (k is None or cu_seqlens_k_new is None):
+            known = old + (0 if k is None else k.shape[1])
+            if old < 0 or known > self.capacity:
+                raise ValueError(
+                    "cache_seqlens must not be negative, and with the new keys must fit into the cache; it "
+                    f"is {old}, and the cache holds {self.capacity}"
+                )
+        self.cache_seqlens = known
+        if appends or known is None or not self._has_plain_rows():
+            tables = self._per_sequence(old, batch), self.cache_batch_idx, self.block_table
+            q, lengths = step_cache(
+                (q, k, v), (cu_seqlens_q, cu_seqlens_k_new), (self.k, self.v), tables, rotation
+            )
+            if known is None:
+                self.cache_seqlens = lengths
         return q
 
     def suits(self, q: Tensor, cu_seqlens_q: Tensor | None) -> bool:
@@ -160,7 +154,7 @@ class Cache:
         if max(self.k.shape[3], self.v.shape[3]) > _WIDEST_HEAD:
             return False
         batch, tokens = _batch_of(q, cu_seqlens_q), q.shape[:-2].numel()
-        if self.block_table is None and self.cache_batch_idx is None:
+        if self._has_plain_rows():
             return not self._is_dense() and tokens <= _FEW_QUERIES * batch
         return (
             tokens <= max(_FEW_QUERIES, _ROWS_WORTH_A_COPY * self.k.shape[2] // max(q.shape[-2], 1)) * batch
@@ -185,6 +179,9 @@ class Cache:
         """After `step`: the tensors for the kernels of training, and their packing."""
         k, v, offsets, used = self._read(self.cache_seqlens, _batch_of(q, cu_seqlens_q))
         return {"q": q, "k": k, "v": v}, (cu_seqlens_q, None, offsets, used)
+
+    def _has_plain_rows(self) -> bool:
+        return self.block_table is None and self.cache_batch_idx is None
 
     def _is_dense(self) -> bool:
         return not isinstance(self.cache_seqlens, Tensor) and self.cache_leftpad is None
@@ -216,62 +213,33 @@ class Cache:
             _check_ints("the table of pages", self.block_table, 2, count, q.device)
         if not (self.cache_seqlens is None or isinstance(self.cache_seqlens, (int, Integral, torch.SymInt))):
             _check_ints("cache_seqlens", self.cache_seqlens, 1, batch, q.device)
-        if self.cache_batch_idx is None:
-            if self.block_table is None and self.k.shape[0] < batch:
-                raise ValueError(f"q has {batch} sequences, but the cache only {self.k.shape[0]}")
-        else:
-            count = (self.k if self.block_table is None else self.block_table).shape[0]
-            is_inside = (self.cache_batch_idx >= 0) & (self.cache_batch_idx < count)
-            assert_on_device(is_inside.all(), "cache_batch_idx names a row that the cache does not have")
+        if self._has_plain_rows() and self.k.shape[0] < batch:
+            raise ValueError(f"q has {batch} sequences, but the cache only {self.k.shape[0]}")
 
-    def _checked_new(
-        self, k: Any, v: Any, offsets: Tensor | None, batch: int
-    ) -> tuple[Tensor, Tensor, Sequences]:
+    def _check_new(self, k: Any, v: Any, offsets: Tensor | None, batch: int) -> None:
         if not (isinstance(k, Tensor) and isinstance(v, Tensor)) or self.cache_seqlens is None:
             raise ValueError("to append to the cache, pass the tensors k and v, and cache_seqlens")
-        new = Sequences.of("k", k, offsets, None)
+        Sequences.check("k", k, offsets, None)
         for name, tensor, cache in (("k", k, self.k), ("v", v, self.v)):
-            if tensor.shape != (*new.axes, *cache.shape[2:]) or new.offsets.shape[0] != batch + 1:
+            if tensor.shape != (*k.shape[:-2], *cache.shape[2:]) or _batch_of(k, offsets) != batch:
                 raise ValueError(
                     f"{name} has shape {list(tensor.shape)}; expected {batch} sequences of new tokens, with "
                     f"heads of {list(cache.shape[2:])}"
                 )
             if tensor.dtype != cache.dtype or tensor.device != cache.device:
                 raise TypeError(f"{name} must have the cache's {cache.dtype} and {cache.device}")
-        if offsets is not None:
-            is_whole = (offsets[0] == 0) & (offsets[-1] == new.tokens) & (offsets.diff() >= 0).all()
-            assert_on_device(is_whole, "cu_seqlens_k_new must rise from 0 to the number of new keys")
-        return k, v, new
-
-    def _check_lengths(self, old: Any, lengths: Any, batch: int) -> None:
-        message = "cache_seqlens must not be negative, and with the new keys must fit into the cache"
-        if isinstance(lengths, Tensor):
-            assert_on_device(((old >= 0) & (lengths <= self.capacity)).all(), message)
-        elif old < 0 or lengths > self.capacity:
-            raise ValueError(f"{message}; it is {old}, and the cache holds {self.capacity}")
-        if self.block_table is not None:
-            _check_pages("the table of pages", self.block_table, self.k, self._per_sequence(lengths, batch))
-
-    def _write(self, sequence: Tensor, position: Tensor, k: Tensor, v: Tensor) -> None:
-        if self.block_table is not None:
-            size = self.k.shape[1]
-            row, position = self.block_table[sequence, position // size], position % size
-        else:
-            row = sequence if self.cache_batch_idx is None else self.cache_batch_idx[sequence]
-        self.k[row, position] = k
-        self.v[row, position] = v
 
     def _read(self, lengths: Any, batch: int) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        k, v = self.k, self.v
+        k, v, rows = self.k, self.v, self.cache_batch_idx
         if self.block_table is not None:
-            k, v = _gather(self.block_table, k, v)
-        elif self.cache_batch_idx is None:
+            k, v = _gather(self.block_table if rows is None else self.block_table[rows], k, v)
+        elif rows is None and batch != k.shape[0]:
             k, v = k[:batch], v[:batch]
         is_dense = self._is_dense()
-        if is_dense:
+        if is_dense and lengths != k.shape[1]:
             k, v = k[:, :lengths], v[:, :lengths]
-        if self.cache_batch_idx is not None:  # Offsets can neither go back nor name a row twice.
-            k, v = k[self.cache_batch_idx], v[self.cache_batch_idx]
+        if rows is not None and self.block_table is None:  # Offsets can neither go back nor name a row twice.
+            k, v = k[rows], v[rows]
         if is_dense:
             return k, v, None, None
         used = self._per_sequence(lengths, batch)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from foveal.compat._scalars import flag, number, splits, window_sides, without_negative_sides
 from foveal.compat.flash_attn._attend import combine, latent, ordinary
-from foveal.compat.flash_attn._cache import Cache, Rotation
+from foveal.compat.flash_attn._cache import Cache
 from foveal.compat.flash_attn._sequences import split_qkv
+from foveal.decoding import Rotation
 
 __all__ = [
     "flash_attn_combine",

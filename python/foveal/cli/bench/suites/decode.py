@@ -56,7 +56,7 @@ class Decoding(Case):
         }
 
     def implementations(self, device_type: str) -> list[Implementation]:
-        def cached(name: str, package: str, **options: int) -> Implementation:
+        def cached(name: str, package: str, **options: Any) -> Implementation:
             return Implementation(name, partial(self.bind_kvcache, package, **options), _FORWARD, package)
 
         found = [cached("foveal", "foveal"), cached("foveal-unsplit", "foveal", num_splits=1)]

@@ -80,4 +80,6 @@ cmake -S "${GOOGLETEST:-/usr/src/googletest}" -B "$work/googletest" -G Ninja --l
 cmake --build "$work/googletest" --target install
 cmake "$work/build" -DFOVEAL_BUILD_TESTS=ON -DGTest_DIR="$work/googletest/prefix/lib/cmake/GTest"
 cmake --build "$work/build" --target foveal_tests
-"${emulator[@]}" "$work/build/foveal_tests" --gtest_brief=1
+# qemu-user crashes when a forked process starts a thread.
+forking='ThreadPool.WorksInTheChildOfAFork:*.OneOfManyProcesses*:*.AKilledCompilation*:*.ALongWait*:*.WorksInA*Folder'
+"${emulator[@]}" "$work/build/foveal_tests" --gtest_brief=1 ${emulator:+"--gtest_filter=-$forking"}

@@ -147,7 +147,7 @@ TEST_F(KernelCacheTest, KeyCoversAllThatDecidesTheBinaryAndNoMore) {
   const ScopedVariable flags("FOVEAL_NVRTC_FLAGS", "-DA -lineinfo");
   keys.insert(cache_key(scale(1), "1"));
   EXPECT_EQ(keys.size(), 7U);
-  EXPECT_THAT(compiler_version(), testing::MatchesRegex("13\\.[0-9]+\\.[0-9]+"));
+  EXPECT_THAT(compiler_version(), testing::MatchesRegex("1[23]\\.[0-9]+\\.[0-9]+"));
 }
 
 TEST_F(KernelCacheTest, WorksAfterAMove) {

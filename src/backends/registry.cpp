@@ -74,6 +74,7 @@ template <>
 Operation<ops::FlashAttentionProblem> operation() {
   // The same tiles of keys give the same bits.
   const auto plan_decode = [](const Target& target, const ops::FlashAttentionProblem& problem) {
+    cudnn::give_notice_of_decoding(target, problem);
     return gpu::plan_decode(target, problem,
                             kOnHopper(target, problem)
                                 ? hopper::plan_flash_forward(target, problem).tile_keys

@@ -210,6 +210,22 @@ def test_info_names_what_is_missing(change, expected, tmp_path, monkeypatch, cap
     assert expected is None or expected in shown
 
 
+@pytest.mark.parametrize(
+    ("found", "chosen", "is_problem"),
+    [("cudnn", "", False), ("portable", "", True), ("portable", "portable", False)],
+)
+def test_info_names_a_missing_cudnn_on_blackwell(found, chosen, is_problem, tmp_path, monkeypatch, capsys):
+    gpus = [replace(HOPPER, compute_capability=100)]
+    monkeypatch.setattr(
+        runtime, "info", lambda: runtime.Info("0.1.0", "13.0.88", "13.0", tmp_path, [], gpus, "13.1.0")
+    )
+    monkeypatch.setattr(runtime, "gpu_backend", lambda _: found)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setenv("FOVEAL_GPU_BACKEND", chosen)
+    assert main(["info"]) == 0
+    assert ('pip install "nvidia-cudnn-cu13>=9.19' in capsys.readouterr().out) == is_problem
+
+
 def test_info_says_how_to_install_an_optional_package(monkeypatch, capsys):
     monkeypatch.setitem(info_command._OPTIONAL, "not-a-package", "foveal.example")
     main(["info"])

@@ -119,6 +119,8 @@ def test_each_notice_is_given_once(gpu, monkeypatch):
         q = torch.ones(1, 70, 2, 64, device="cuda", dtype=torch.bfloat16)
         for _ in range(3):
             foveal.flash_attn_func(q, q, q, learnable_sink=q[0, 0, :, 0])
+            foveal.cached_attention(q[:, :1], q, q)
     """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert result.stderr.count("attention with a sink runs on the portable kernels") == 1
+    assert result.stderr.count("its bits are not those of a forward that cuDNN takes") == 1

@@ -194,6 +194,29 @@ def test_without_a_mask_a_bidirectional_layer_of_transformers_has_no_window():
         torch.testing.assert_close(out, foveal.flash_attn_func(*[x.transpose(1, 2)] * 3, window_size=window))
 
 
+def test_without_a_mask_a_decoder_layer_stays_causal_after_a_cache():
+    """Programs that call the layers themselves, to verify a draft for example, pass none."""
+    model, x = make_models("llama", "cpu")[0].model, torch.randn(1, 9, 64)
+    angles, cache = model.rotary_emb(x, torch.arange(9)[None]), transformers.DynamicCache()
+
+    def attend(tokens, **more):
+        return model.layers[0].self_attn(x[:, tokens], [each[:, tokens] for each in angles], None, **more)[0]
+
+    parts = [attend(tokens, past_key_values=cache) for tokens in (slice(5), slice(5, 9))]
+    torch.testing.assert_close(torch.cat(parts, 1), attend(slice(9)))
+
+
+@pytest.mark.parametrize(
+    ("sign", "keys"), [({"is_cross_attention": True}, 6), ({"layer_idx": None}, 9), ({}, 4)]
+)
+def test_without_a_mask_cross_attention_hides_nothing_although_it_says_causal(sign, keys):
+    layer = make_models("llama", "cpu")[0].model.layers[0].self_attn
+    vars(layer).update(sign)
+    q, k = torch.randn(1, 2, 6, 8), torch.randn(1, 2, keys, 8)
+    out, _ = attention.attention(layer, q, k, k)
+    torch.testing.assert_close(out, foveal.flash_attn_func(*(x.transpose(1, 2) for x in (q, k, k))))
+
+
 @pytest.mark.parametrize("has_image", [False, True])
 def test_the_spans_of_images_are_planned_once_and_only_if_there_are_any(plans, has_image):
     foveal.hf.register()

@@ -85,7 +85,7 @@ def _requirement(name: str) -> str:
 
 
 def _problems(info: Any, torch_cuda: str | None) -> Iterator[tuple[str, str]]:
-    """What would stop a GPU call or `foveal precompile`, each with its remedy."""
+    """What would stop or slow a GPU call or `foveal precompile`, each with its remedy."""
     has_gpu = bool(info.devices) or _has_nvidia_card()
     if has_gpu and not info.devices:
         if "CUDA_VISIBLE_DEVICES" in os.environ:
@@ -130,6 +130,17 @@ def _problems_of_libraries(info: Any, torch_cuda: str | None, needs_12: bool) ->
     if info.devices and info.cublas_version is None:
         problem = "cuBLASLt, on which the layers' matrix products run, is missing"
         yield problem, f'`pip install "{"nvidia-cublas-cu12" if is_12 else "nvidia-cublas==13.*"}"`'
+    if _lacks_cudnn(info):
+        problem = "cuDNN 9.19 or later is missing, so dense attention runs on the slower portable kernels"
+        yield problem, f'`pip install "nvidia-cudnn-cu{12 if is_12 else 13}>=9.19,<10"`'
+
+
+def _lacks_cudnn(info: Any) -> bool:
+    from foveal import runtime
+
+    kinds = {gpu.compute_capability for gpu in info.devices} & {100, 103}
+    is_default = not os.environ.get("FOVEAL_GPU_BACKEND")
+    return is_default and any(runtime.gpu_backend(kind) != "cudnn" for kind in kinds)
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <mutex>
 #include <vector>
 
 #include "backends/cudnn/graph.hpp"
@@ -278,6 +279,16 @@ void give_notice(const Target& target, const std::string& what, const std::strin
                  (detail.empty() ? "" : " (" + detail + ")") +
                  ". FOVEAL_GPU_BACKEND=portable runs all calls on them, without this notice.");
     return true;
+  });
+}
+
+void give_notice_of_decoding(const Target& target, const FlashAttentionProblem& problem) {
+  if (target.family != "cudnn" || problem.num_splits != 1 || runtime::DryRun::active() != nullptr) return;
+  static std::once_flag given;
+  std::call_once(given, [] {
+    runtime::log(
+        "decoding runs on foveal's own kernels, so even with num_splits=1 its bits are not those of a "
+        "forward that cuDNN takes. FOVEAL_GPU_BACKEND=portable makes them equal, without this notice.");
   });
 }
 

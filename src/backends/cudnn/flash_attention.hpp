@@ -20,4 +20,8 @@ void flash_backward(const Context& context, const ops::FlashAttentionGradProblem
 /// Where the portable kernels are far from a GPU's speed, says on stderr that `what` runs on them, once.
 void give_notice(const Target& target, const std::string& what, const std::string& detail = "");
 
+/// Unsplit keys promise a step of decoding the bits of training. Where cuDNN trains, says once that it has
+/// not.
+void give_notice_of_decoding(const Target& target, const ops::FlashAttentionProblem& problem);
+
 }  // namespace foveal::cudnn

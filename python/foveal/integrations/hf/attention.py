@@ -74,6 +74,18 @@ def check_options(module: torch.nn.Module, keywords: dict[str, Any]) -> None:
             refuse(f"{what} (got `{name}` in {type(module).__name__})")
 
 
+def _is_cross_attention(module: torch.nn.Module, queries: int, keys: int) -> bool:
+    """Some such modules say that they are causal, as does the one with which Kosmos-2 pools its image.
+
+    A decoder's self-attention may have more keys than queries too. It finds their cache by its `layer_idx`.
+    """
+    if getattr(module, "is_cross_attention", False):
+        return True
+    has_encoder = getattr(getattr(module, "config", None), "add_cross_attention", False)
+    follows_cache = queries < keys and getattr(module, "layer_idx", None) is not None and not has_encoder
+    return queries not in (1, keys) and not follows_cache
+
+
 def checked_mask(
     mask: object,
     module: torch.nn.Module,
@@ -91,8 +103,8 @@ def checked_mask(
     if mask is None:
         # In the models of transformers, eager attention hides nothing then. Only a decoder's may differ.
         is_theirs = is_of_transformers(module)
-        if causal is None:  # Kosmos-2 pools its image with a decoder's module, which says that it is causal.
-            is_cross = is_theirs and sizes[1] not in (1, sizes[2])
+        if causal is None:
+            is_cross = is_theirs and _is_cross_attention(module, *sizes[1:])
             causal = not is_cross and getattr(module, "is_causal", not is_theirs)
         reach = None if is_theirs and not causal else reach
         return ModelMask(*sizes, (reach, 0 if causal else reach))

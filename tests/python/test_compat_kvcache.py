@@ -168,6 +168,10 @@ NEW = torch.ones(2, 3, KEY_HEADS, WIDTH)
         ({"cache_seqlens": torch.tensor([0, 1])}, TypeError, "cache_seqlens must be an int32 tensor"),
         ({"cache_seqlens": int32([0], "cpu")}, ValueError, r"expected \[2\]"),
         ({"cache_seqlens": None}, ValueError, "and cache_seqlens"),
+        ({"alibi_slopes": torch.ones(7)}, ValueError, "alibi_slopes has shape"),
+        ({"softmax_scale": NAN}, ValueError, "softmax_scale is nan"),
+        ({"softcap": torch.inf}, ValueError, "softcap is inf"),
+        ({"qv": NEW[0]}, ValueError, "qv has shape"),
         ({"v": None}, ValueError, "the tensors k and v"),
         ({"v": NEW[:, :2]}, ValueError, "v has shape"),
         ({"v": NEW.half()}, TypeError, "the cache's torch.float32"),
@@ -180,8 +184,9 @@ NEW = torch.ones(2, 3, KEY_HEADS, WIDTH)
 )
 def test_bad_arguments_leave_the_cache_alone(change, error, message):
     caches = torch.zeros(2, 2, 16, KEY_HEADS, WIDTH)
+    module = hopper if "qv" in change else flash_attn
     with pytest.raises(error, match=message):
-        flash_attn.flash_attn_with_kvcache(NEW, *caches, **{"k": NEW, "v": NEW, "cache_seqlens": 0} | change)
+        module.flash_attn_with_kvcache(NEW, *caches, **{"k": NEW, "v": NEW, "cache_seqlens": 0} | change)
     assert not caches.any()
 
 

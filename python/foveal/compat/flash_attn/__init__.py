@@ -280,7 +280,7 @@ def flash_attn_with_kvcache(
     cache = Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     rotation = Rotation(rotary_cos, rotary_sin, rotary_interleaved, moves_queries=window != (None, None))
     with torch.no_grad():
-        q = cache.step(q, k, v, rotation)
+        q = cache.step(q, k, v, rotation, options=options)
         if cache.suits(q, None):
             out, lse = cache.attend(q, None, window, options)
         else:

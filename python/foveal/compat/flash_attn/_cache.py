@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from foveal.compat.flash_attn._sequences import Sequences
 from foveal.compat.flash_attn.rotary import check_tables
 from foveal.decoding import Rotation, cached_attention, step_cache
+from foveal.flash_attention import flash_attn_func
 from foveal.torch_internals import assert_on_device
 
 _WIDEST_HEAD = 256  # of `cached_attention`
@@ -90,7 +91,7 @@ def attend_to_pages(
     cache = Cache(k, v, lengths, None, None, table)
     if not isinstance(q, Tensor) or q.dim() < 3 or not cache.suits(q, cu_seqlens_q):
         return None
-    cache.step(q, None, None, Rotation(), cu_seqlens_q)
+    cache.step(q, None, None, Rotation(), cu_seqlens_q, options=options)
     return cache.attend(q, cu_seqlens_q, window, options)
 
 
@@ -113,8 +114,13 @@ class Cache:
         rotation: Rotation,
         cu_seqlens_q: Tensor | None = None,
         cu_seqlens_k_new: Tensor | None = None,
+        *,
+        options: dict[str, Any],
     ) -> Tensor:
-        """Rotates, appends `k` and `v`, and returns the queries. `cache_seqlens` then counts the new keys."""
+        """Rotates, appends `k` and `v`, and returns the queries. `cache_seqlens` then counts the new keys.
+
+        `options` are those of the attention that follows. If it would refuse them, nothing is appended.
+        """
         if not isinstance(q, Tensor):
             raise TypeError(f"q must be a tensor, got {torch.typename(q)}")
         Sequences.check("q", q, cu_seqlens_q, None)
@@ -123,6 +129,7 @@ class Cache:
         appends = k is not None or v is not None
         if appends:
             self._check_new(k, v, cu_seqlens_k_new, batch)
+            self._rehearse(q, batch, options)
         if rotation.cos is not None or rotation.sin is not None:
             if not appends:
                 raise ValueError("rotary_cos and rotary_sin need new keys, k and v")
@@ -228,6 +235,18 @@ class Cache:
                 )
             if tensor.dtype != cache.dtype or tensor.device != cache.device:
                 raise TypeError(f"{name} must have the cache's {cache.dtype} and {cache.device}")
+
+    def _rehearse(self, q: Tensor, batch: int, options: dict[str, Any]) -> None:
+        """Has the library check a call without tokens. An ordinary step cannot fail, and saves that time."""
+        numbers = options["softmax_scale"], options["softcap"]
+        if (
+            all(not number or 1e-30 < abs(number) < 1e38 for number in numbers)
+            and options.get("alibi_slopes") is None
+            and (q.dtype != torch.float32 or q.is_cpu)
+        ):
+            return
+        q, k, v = (x.new_empty(batch, 0, *x.shape[-2:]) for x in (q, self.k, self.v))
+        flash_attn_func(q, k, v, **options)
 
     def _read(self, lengths: Any, batch: int) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         k, v, rows = self.k, self.v, self.cache_batch_idx

@@ -54,14 +54,26 @@ class _Options:
             "return_lse": True,
         }
 
-    def attend(self, tensors: dict[str, Tensor], qv: Tensor | None, packing: tuple) -> tuple[Tensor, Tensor]:
+    def check(self, tensors: dict[str, Tensor], qv: Tensor | None) -> None:
         for name, tensor in (tensors if qv is None else tensors | {"qv": qv}).items():
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {torch.typename(tensor)}")
+        if qv is None:
+            return
+        q, v = tensors["q"], tensors["v"]
+        if qv.shape != (*q.shape[:-1], v.shape[-1]):
+            raise ValueError(f"qv has shape {list(qv.shape)}; expected that of q with the width of v")
+        is_plain = not self.softcap and not self.chunk and self.window in ((None, None), (None, 0))
+        if q.shape[-1] + v.shape[-1] > _WIDEST_HEAD and not is_plain:
+            raise ValueError(
+                f"if q and qv have more than {_WIDEST_HEAD} channels together, foveal takes no softcap, "
+                "window_size or attention_chunk"
+            )
+
+    def attend(self, tensors: dict[str, Tensor], qv: Tensor | None, packing: tuple) -> tuple[Tensor, Tensor]:
+        self.check(tensors, qv)
         if qv is not None:
             q, k, v = (tensors[name] for name in "qkv")
-            if qv.shape != (*q.shape[:-1], v.shape[-1]):
-                raise ValueError(f"qv has shape {list(qv.shape)}; expected that of q with the width of v")
             if q.shape[-1] + v.shape[-1] > _WIDEST_HEAD:
                 return self._attend_latent(tensors | {"qv": qv}, packing)
             tensors = {"q": torch.cat([q, qv], -1), "k": torch.cat([k, v], -1), "v": v}
@@ -71,11 +83,6 @@ class _Options:
         return self.common | {"softcap": self.softcap, "num_splits": self.num_splits}
 
     def _attend_latent(self, tensors: dict[str, Tensor], packing: tuple) -> tuple[Tensor, Tensor]:
-        if self.softcap or self.chunk or self.window not in ((None, None), (None, 0)):
-            raise ValueError(
-                f"if q and qv have more than {_WIDEST_HEAD} channels together, foveal takes no softcap, "
-                "window_size or attention_chunk"
-            )
         out, lse = latent(tensors, packing, None, self.window[1] == 0, self.common)
         return out, lse.mT.contiguous()
 
@@ -217,7 +224,11 @@ def flash_attn_with_kvcache(
     moves_queries = options.window != (None, None) or options.chunk > 0
     rotation = Rotation(rotary_cos, rotary_sin, rotary_interleaved, moves_queries, rotary_seqlens)
     with torch.no_grad():
-        q = cache.step(q, k, v, rotation, cu_seqlens_q, cu_seqlens_k_new)
+        if qv is not None:
+            options.check({"q": q, "v": v_cache}, qv)
+        q = cache.step(
+            q, k, v, rotation, cu_seqlens_q, cu_seqlens_k_new, options=options.of_flash_attention()
+        )
         if qv is None and not options.chunk and cache.suits(q, cu_seqlens_q):
             out, lse = cache.attend(q, cu_seqlens_q, options.window, options.of_flash_attention())
         else:

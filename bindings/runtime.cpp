@@ -49,6 +49,12 @@ ffi::Any get_info(Call& /*call*/) {
 
 ffi::Any get_backend(Call& call) { return gpu_backend(call.value<int>()); }
 
+ffi::Any exchange_margin(Call& call) {
+  const int before = sm_margin();
+  set_sm_margin(call.value<int>());
+  return before;
+}
+
 ffi::Any add_directory(Call& call) {
   add_library_directory(call.value<std::string>());
   return {};
@@ -114,6 +120,7 @@ FOVEAL_EXPORT(version, get_version)
 FOVEAL_EXPORT(kernel_stats, get_stats)
 FOVEAL_EXPORT(info, get_info)
 FOVEAL_EXPORT(gpu_backend, get_backend)
+FOVEAL_EXPORT(set_sm_margin, exchange_margin)
 FOVEAL_EXPORT(add_library_directory, add_directory)
 FOVEAL_EXPORT(precompile_norm_rope, precompile_norms)
 FOVEAL_EXPORT(precompile_mask_planning, precompile_masks)

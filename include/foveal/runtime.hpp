@@ -58,6 +58,11 @@ struct DeviceProperties {
 /// "hopper", "portable" or "cudnn": the kernels that such a GPU runs, as FOVEAL_GPU_BACKEND may force them.
 std::string gpu_backend(int compute_capability);
 
+/// Makes persistent kernels leave so many SMs free, for NCCL. It holds for all threads, and changes no
+/// result.
+void set_sm_margin(int sms);
+int sm_margin();
+
 /// The visible GPUs, by index; none if there is no working driver.
 std::vector<DeviceProperties> cuda_devices();
 

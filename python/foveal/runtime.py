@@ -124,6 +124,31 @@ def info() -> Info:
     )
 
 
+def set_sm_margin(sms: int) -> int:
+    """Makes foveal's persistent kernels leave SMs free, so that NCCL's kernels can start while they run.
+
+    It holds for every later call in the process, backwards included, and changes no result. A kernel gets at
+    least one SM, and a CUDA graph keeps the margin of its capture.
+
+    Args:
+        sms: How many SMs stay free. At first, none do.
+
+    Returns:
+        The margin until now.
+
+    Example:
+        ```python
+        import foveal
+
+        before = foveal.runtime.set_sm_margin(8)
+        assert foveal.runtime.set_sm_margin(before) == 8
+        ```
+    """
+    if isinstance(sms, bool) or not isinstance(sms, Integral):
+        raise TypeError(f"sms must be an integer, got {sms!r}")
+    return int(library.set_sm_margin(int(sms)))
+
+
 def gpu_backend(compute_capability: int) -> str:
     """Returns the back end of such a GPU: "hopper", "portable" or "cudnn". FOVEAL_GPU_BACKEND overrides it.
 

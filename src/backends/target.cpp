@@ -1,5 +1,8 @@
 #include "backends/target.hpp"
 
+#include <algorithm>
+#include <atomic>
+
 #include "foveal/error.hpp"
 #include "runtime/cudnn.hpp"
 #include "runtime/environment.hpp"
@@ -15,7 +18,16 @@ bool wants_cudnn(int compute_capability) {
          !runtime::environment("FOVEAL_GPU_BACKEND");
 }
 
+std::atomic<int> free_sms;
+
 }  // namespace
+
+void set_sm_margin(int sms) {
+  if (sms < 0) throw ValueError("sm_margin is " + std::to_string(sms) + "; expected at least 0");
+  free_sms = sms;
+}
+
+int sm_margin() { return free_sms; }
 
 std::string gpu_backend(int compute_capability) {
   if (wants_cudnn(compute_capability) && !runtime::cudnn::unavailability()) return "cudnn";
@@ -40,5 +52,7 @@ Target::Target(Device device) : device(device) {
   family = gpu_backend(gpu->compute_capability);
   lacks_cudnn = wants_cudnn(gpu->compute_capability) && family != "cudnn";
 }
+
+int Target::persistent_blocks() const { return std::max(gpu->multiprocessors - sm_margin(), 1); }
 
 }  // namespace foveal

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import foveal
+from flash_cases import dense
 from foveal import runtime
 from harness import BF16, assert_identical, random
+from latent_cases import mla
 
 
 def test_the_compute_capability_decides(monkeypatch):
@@ -65,6 +67,29 @@ def test_the_log_names_the_back_end_and_the_plan(device, monkeypatch, capfd):
     log = capfd.readouterr().err
     assert f"flash_attention_forward on {q.device}: the " in log
     assert "the cpu back end" in log if device == "cpu" else "FlashForwardPlan{head_dim=64, " in log
+
+
+@pytest.mark.parametrize("margin", [8, 1000])
+def test_a_margin_shrinks_the_grids_and_changes_no_bit(device, margin, monkeypatch, capfd):
+    cases = [
+        dense(device, 700, 700, widths=(128, 128), causal=True, deterministic=True),
+        mla(device, 150, 150, heads=64, deterministic=True),
+    ]
+    expected = [case.run() for case in cases]
+    assert runtime.set_sm_margin(margin) == 0
+    try:
+        for case, results in zip(cases, expected, strict=True):
+            assert_identical(case.run(), results)
+        if device == "cuda" and runtime.gpu_backend(runtime.info().devices[0].compute_capability) == "hopper":
+            q = random(1, 2048, 16, 128, device=device)
+            monkeypatch.setenv("FOVEAL_LOG", "1")
+            foveal.flash_attn_func(q, q, q)
+            blocks = max(runtime.info().devices[0].multiprocessors - margin, 1)
+            assert f" on {blocks} CTAs" in capfd.readouterr().err
+        with pytest.raises(ValueError, match="sm_margin is -1"):
+            runtime.set_sm_margin(-1)
+    finally:
+        assert runtime.set_sm_margin(0) == margin
 
 
 def test_the_setting_is_read_at_each_call(gpu, monkeypatch):

@@ -20,7 +20,7 @@ using ops::FlashAttentionProblem;
 constexpr int kOrderSlack = 4;
 
 int blocks_for(const Target& target, bool is_persistent, int items) {
-  return is_persistent ? std::min(items, target.gpu->multiprocessors) : items;
+  return is_persistent ? std::min(items, target.persistent_blocks()) : items;
 }
 
 /// The arguments of a kernel whose items are tiles of queries.

@@ -165,7 +165,7 @@ void mla_forward(const Context& context, const Target& target, const ops::MlaAtt
       params.records = {chunk.of(*problem.records).data_as<MlaRecord>(), size(*problem.records, 2)};
     runtime::launch(
         context, target.device, kernel,
-        {.blocks = std::min(chunk.queries() * params.common.head_groups, target.gpu->multiprocessors),
+        {.blocks = std::min(chunk.queries() * params.common.head_groups, target.persistent_blocks()),
          .threads = kMlaThreads,
          .shared_bytes = kMaxSharedBytes},
         &params);

@@ -86,7 +86,7 @@ void sparse_forward(const Context& context, const Target& target, const ops::Spa
   run_in_chunks(
       context, target, problem, call.params(),
       {.main = {block_kernel("sparse/hopper/forward.cuh", "foveal::sparse::block_forward", dtype, plan),
-                {std::int64_t{2} * target.gpu->multiprocessors, kItemThreads, plan.forward_bytes()}},
+                {std::int64_t{2} * target.persistent_blocks(), kItemThreads, plan.forward_bytes()}},
        .merge = "foveal::sparse::merge_outputs",
        .columns = plan.value_dim,
        .partial_dtype = dtype,
@@ -104,7 +104,7 @@ void sparse_backward(const Context& context, const Target& target,
   run_in_chunks(
       context, target, problem.forward, call.params(),
       {.main = {block_kernel("sparse/hopper/backward.cuh", "foveal::sparse::block_backward", dtype, plan),
-                {target.gpu->multiprocessors, kItemThreads + 32 * kLoaderWarps, plan.backward_bytes()}},
+                {target.persistent_blocks(), kItemThreads + 32 * kLoaderWarps, plan.backward_bytes()}},
        .merge = "foveal::sparse::merge_query_grads",
        .columns = plan.key_dim,
        .partial_dtype = dtype == DType::kFloat16 ? DType::kFloat32 : dtype,

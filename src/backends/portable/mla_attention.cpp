@@ -67,7 +67,7 @@ void mla_backward(const Context& context, const Target& target, const ops::MlaAt
   const int heads = size(inputs.q, 1);
   const Chunks chunks(context, problem, inputs.q.size(0));
   const std::int64_t blocks =
-      std::min<std::int64_t>(chunks.size() * ceil_div(heads, plan.group_heads), target.gpu->multiprocessors);
+      std::min<std::int64_t>(chunks.size() * ceil_div(heads, plan.group_heads), target.persistent_blocks());
 
   const auto scratch = [&](const Dims& shape, DType type) {
     return runtime::allocate_scratch(context, shape, type, device);

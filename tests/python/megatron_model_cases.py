@@ -22,13 +22,16 @@ from megatron_models import (
     make_model,
     micro_batches,
     models_on,
+    run_schedule,
     their_specs,
     train_step,
     whole_tensors,
+    wrap,
 )
 
 # isort: split
 from megatron.core import dist_checkpointing
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.multi_latent_attention import FusedMLASelfAttention
 
@@ -146,6 +149,31 @@ def delayed_in_the_combined_schedule(device, kind):
             steps.append(train_step(model, micro_batches(device, PACKED, 1, True), overlap_grad_reduce=True))
             assert waiting == [1, 1] * delays
     assert_same_step(*steps, usual_dtype(device), "mla")
+
+
+def trains_with_megatrons_optimizer(device, kind, sizes):
+    """Three clipped steps, with the state sharded over the data-parallel ranks if there are several."""
+    dtype, runs, weights = usual_dtype(device), [], None
+    sharded = {"use_distributed_optimizer": True}
+    overlaps = {"overlap_grad_reduce": True, "overlap_param_gather": device == "cpu"}  # Gloo crashes in it.
+    with models_on(device, **sizes):
+        for convert in None, {}:
+            model = make_model(
+                make_config(kind, dtype, **sizes, sequence_parallel=bool(sizes)), device, convert
+            )
+            load(model, weights := weights or whole_tensors(model))
+            wrapper = wrap(model, **sharded, **overlaps)
+            options = OptimizerConfig(
+                lr=3e-3, adam_eps=1e-4, clip_grad=0.1, bf16=model.config.bf16, **sharded
+            )
+            optimizer, steps = get_megatron_optimizer(options, [wrapper]), []
+            for _ in range(3):
+                optimizer.zero_grad()
+                loss = run_schedule(wrapper, micro_batches(device, (48,), 2, False))["loss"]
+                steps.append([float(loss), float(optimizer.step()[1])])
+            runs.append(torch.tensor(steps))
+    assert runs[0][2, 0] < 0.99 * runs[0][0, 0] and (runs[0][:, 1] > 0.1).all()
+    torch.testing.assert_close(runs[1], runs[0], atol=0, rtol=1e-4 if device == "cpu" else 0.05)
 
 
 def padding_counts_for_nothing(device):
@@ -325,6 +353,8 @@ MORE_CASES = {
     "forms": other_forms_of_the_weights,
     "delay_dsa": partial(delayed_in_the_combined_schedule, kind="dsa"),
     "delay_v4": partial(delayed_in_the_combined_schedule, kind="v4"),
+    "optimizer_dsa_sp": partial(trains_with_megatrons_optimizer, kind="dsa", sizes=TP),
+    "optimizer_v4": partial(trains_with_megatrons_optimizer, kind="v4", sizes={}),
     "padding": padding_counts_for_nothing,
     "masks": masks_logits_and_dropout,
     "replay": selections_are_replayed,

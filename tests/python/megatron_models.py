@@ -163,6 +163,8 @@ class OnTheCpu(TorchFunctionMode):
     def __torch_function__(self, function, _, arguments=(), options=None):
         options = options or {}
         options.pop("pin_memory", None)
+        if function is torch.Tensor.type and len(arguments) == 1:  # by which the optimizer knows a weight
+            return function(*arguments).replace("torch.", "torch.cuda.")
         if str(options.get("device")).startswith("cuda"):
             options["device"] = "cpu"
         return arguments[0] if function is torch.Tensor.cuda else function(*arguments, **options)
@@ -318,14 +320,23 @@ def micro_batches(device, lengths, rows, packed):
             yield tokens.to(device), labels.to(device), packing if packed else None
 
 
-def train_step(model, batches, **wrapper_options):
-    """The loss, the logged losses of the indexers, and the whole of every reduced gradient."""
-    config, batches = model.config, list(batches)
-    options = DistributedDataParallelConfig(grad_reduce_in_fp32=True, **wrapper_options)
+def wrap(model, **options):
+    config, options = model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True, **options)
     wrapper = DistributedDataParallel(config, options, model)
-    wrapper.zero_grad_buffer()
     config.no_sync_func = wrapper.no_sync if options.overlap_grad_reduce else None
     config.finalize_model_grads_func = finalize_model_grads
+    return wrapper
+
+
+def train_step(model, batches, **wrapper_options):
+    """The loss, the logged losses of the indexers, and the whole of every reduced gradient."""
+    totals = run_schedule(wrap(model, **wrapper_options), batches)
+    return totals | whole_tensors(model, lambda weight: getattr(weight, "main_grad", None))
+
+
+def run_schedule(wrapper, batches):
+    config, batches = wrapper.config, list(batches)
+    wrapper.zero_grad_buffer()
 
     def summed(losses):
         return (
@@ -358,8 +369,7 @@ def train_step(model, batches, **wrapper_options):
     totals *= (
         config.context_parallel_size * config.pipeline_model_parallel_size / distributed.get_world_size()
     )
-    gradients = whole_tensors(model, lambda weight: getattr(weight, "main_grad", None))
-    return gradients | {"loss": totals[:1], "logged": totals[1:]}
+    return {"loss": totals[:1], "logged": totals[1:]}
 
 
 def compare(

@@ -289,6 +289,20 @@ def only_seen_keys_are_sent(device):
         assert sum(seen.transfers) == token_bytes * (2 * keys + gradients), layout
 
 
+def long_shares_are_dealt_in_blocks(device):
+    length = 2100 * distributed.get_world_size()
+    plan, (qkv, upstream) = (
+        plan_of(length, causal=True, max_remote_keys=3500),
+        inputs(length, device, batch=1),
+    )
+    assert any(
+        count == 256 for stage in plan.schedule.stages(qkv["q"].device) for _, count in stage.runs or ()
+    )
+    expected = differentiate(partial(foveal.flash_attn_func, causal=True, return_lse=True), qkv, upstream)
+    divided = partial(foveal.context_parallel_attention, plan=plan, return_lse=True)
+    assert_same(on_ranks(plan, divided, qkv, upstream, {}), expected, "long shares")
+
+
 def transfers_overlap_within_the_budget(device):
     length, budget = 300 * distributed.get_world_size(), 256
     plan, (qkv, _) = plan_of(length, order="zigzag", max_remote_keys=budget), inputs(length, device, batch=1)
@@ -486,6 +500,7 @@ CASES = {
         padding_is_never_read,
         dropout_is_one_pattern_in_both_passes,
         only_seen_keys_are_sent,
+        long_shares_are_dealt_in_blocks,
         transfers_overlap_within_the_budget,
         under_checkpointing,
         a_plan_lives_as_long_as_its_graphs,

@@ -88,8 +88,8 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
                 torch.maximum(max_logits, largest, out=max_logits)
     if call.return_max_logits and schedule.ranks.size > 1:
         distributed.all_reduce(max_logits, distributed.ReduceOp.MAX, schedule.ranks.group)
-    _fill(out, 1, schedule.real, total[..., :width].unflatten(0, (batch, tokens)), 0)
-    _fill(lse, 2, schedule.real, total_lse.unflatten(0, (batch, tokens)).mT, -math.inf)
+    _fill(out, 1, schedule.real, 0).copy_(total[..., :width].unflatten(0, (batch, tokens)))
+    _fill(lse, 2, schedule.real, -math.inf).copy_(total_lse.unflatten(0, (batch, tokens)).mT)
     return out, lse, max_logits
 
 
@@ -103,15 +103,16 @@ def _run_backward(
     real, names = schedule.real, _gradient_names(whole, wanted)
     call = _of_tokens(whole, real)
     results = out[:, real], lse[..., real], dout[:, real], None if dlse is None else dlse[..., real]
-    totals: dict[str, Any] = {name: _float_zeros(getattr(whole, name)) for name in names}
-    sums = _of_tokens(whole._replace(**totals), real)
+    totals: dict[str, Any] = {name: _float_zeros(getattr(whole, name)) for name in names if name != "q"}
+    sums, dq = _of_tokens(whole._replace(**totals), real), _Sum()
 
     def differentiate(stage: Stage, k: Tensor, v: Tensor) -> Any:
         if stage.number > 0 and len(stage.keys) == 0:
             return stage.give_back(k, v)  # which are empty
         found = variant_attention.backward.call((*results, *_inputs(call, schedule, stage, k, v), wanted))
+        dq.add(found[0])
         for name, grad in zip(_LEARNED, found, strict=True):
-            if grad is None or name in ("k", "v"):
+            if grad is None or name in ("q", "k", "v"):
                 continue
             total = getattr(sums, name)
             if _spans_keys(name, total):
@@ -128,7 +129,27 @@ def _run_backward(
         earlier = partial(stage.add_returned, returning, sums.k, sums.v)
     assert earlier is not None
     earlier()
+    totals["q"] = empty_like(whole.q)
+    dq.write(_fill(totals["q"], 1, real, 0))
     return [totals.pop(name).to(getattr(whole, name).dtype) for name in names]
+
+
+class _Sum:
+    """A sum in float32, whose first addition needs no zeros and whose last also converts."""
+
+    total: Tensor | None = None
+    latest: Tensor
+
+    def add(self, part: Tensor) -> None:
+        if hasattr(self, "latest"):
+            self.total = self.latest.float() if self.total is None else self.total.add_(self.latest)
+        self.latest = part
+
+    def write(self, result: Tensor) -> None:
+        if self.total is None:
+            result.copy_(self.latest)
+        else:
+            torch.add(self.total, self.latest, out=result)
 
 
 def _arriving(stages: list[Stage], call: Call) -> Iterator[tuple[Stage, list[Tensor]]]:
@@ -182,11 +203,12 @@ def _of_tokens(call: Call, tokens: slice) -> Call:
     return call._replace(**views)
 
 
-def _fill(result: Tensor, axis: int, real: slice, values: Tensor, padding: float) -> None:
+def _fill(result: Tensor, axis: int, real: slice, padding: float) -> Tensor:
+    """Fills the padding, and returns the view of the real tokens."""
     before, between, after = result.tensor_split((real.start, real.stop), axis)
-    between.copy_(values)
     before.fill_(padding)
     after.fill_(padding)
+    return between
 
 
 def _float_zeros(like: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ from foveal.parallel.ranks import ALONE, Ranks
 from foveal.parallel.visibility import Visibility
 from foveal.variants.mask import Mask
 
+_MOST_RUNS = 4  # of consecutive rows for each rank, up to which a stage adds gradients by slices
+
 
 class Stage(NamedTuple):
     """The keys of one flash attention call. For a stage of a rank's own keys, `ranks` is that rank alone."""
@@ -22,6 +24,7 @@ class Stage(NamedTuple):
     rows: Tensor  # which of this rank's real tokens it sends, in the order of their receivers
     sent: list[int]  # how many go to each rank
     mask: Mask | None = None
+    runs: list[tuple[int, int]] | None = None  # `rows` as (first, count), if they are few
 
     def fetch(self, k: Tensor, v: Tensor) -> "Transfer":
         """Starts to bring in the stage's keys and values, given this rank's own."""
@@ -35,6 +38,11 @@ class Stage(NamedTuple):
     def add_returned(self, returning: "Transfer", dk: Tensor, dv: Tensor) -> None:
         """One rank's gradients at a time: no row then repeats, so the sums have a fixed order."""
         for total, grads in zip((dk, dv), returning.wait(), strict=True):
+            if self.runs is not None:  # A slice is converted and added in one pass, without atomics.
+                parts = grads.split([count for _, count in self.runs], 1)
+                for (first, count), part in zip(self.runs, parts, strict=True):
+                    total.narrow(1, first, count).add_(part)
+                continue
             parts = grads.split(self.sent, 1)
             for rows, part in zip(self.rows.split(self.sent), parts, strict=True):
                 if len(rows):
@@ -65,8 +73,8 @@ class Schedule:
     """What one rank attends to, and sends, in which order.
 
     The first and the last stage have the rank's own keys, so that there is work to hide the first transfer
-    behind, and in the backward the last. The remote keys are dealt to the stages between a tile at a time,
-    which gives a rank similar work in each of them, and uses all links in each.
+    behind, and in the backward the last. The remote keys are dealt to the stages between a few tiles at a
+    time, which gives a rank similar work in each of them, and uses all links in each.
     """
 
     def __init__(self, ranks: Ranks, visibility: Visibility, owners: np.ndarray, stage_keys: int) -> None:
@@ -82,7 +90,8 @@ class Schedule:
         self._places: dict[torch.device, Tensor] = {}
         self.real = visibility.real(self.positions[ranks.rank])
         self._queries = self.positions[ranks.rank][self.real]
-        self._block = min(stage_keys, TILE_KEYS)
+        tiles = min(stage_keys // (2 * ranks.size), self.longest // (2 * _MOST_RUNS)) // TILE_KEYS
+        self._block = min(stage_keys, max(tiles, 1) * TILE_KEYS)
         self._stage_keys = stage_keys // self._block * self._block
         self._stages: dict[torch.device, list[Stage]] = {}
         self._on_host: list[Stage] = []
@@ -98,7 +107,7 @@ class Schedule:
             counts = np.array([self._counts(self._remote_keys(rank)) for rank in range(ranks.size)])
         count = -(-int(max(counts.sum(0).max(), counts.sum(1).max())) // self._stage_keys)
 
-        halves = np.arange(len(queries)) // TILE_KEYS % (2 if count else 1)
+        halves = np.arange(len(queries)) // max(self._block, TILE_KEYS) % (2 if count else 1)
         self._on_host = [self._own_stage(0, halves == 0)]
         if count == 0:
             return
@@ -128,6 +137,7 @@ class Schedule:
                 stage._replace(
                     keys=stage.keys.to(device),
                     rows=stage.rows.to(device),
+                    runs=_runs(stage.rows.numpy(), stage.sent),
                     mask=self.visibility.between(self._queries, stage.keys.numpy(), device),
                 )
                 for stage in self._on_host
@@ -161,3 +171,10 @@ class Schedule:
         rows = np.flatnonzero(is_chosen)
         keys = torch.from_numpy(self._queries[rows])
         return Stage(number, ALONE, keys, [len(rows)], torch.from_numpy(rows), [len(rows)])
+
+
+def _runs(rows: np.ndarray, sent: list[int]) -> list[tuple[int, int]] | None:
+    begins = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+    if not 0 < len(begins) <= _MOST_RUNS * np.count_nonzero(sent):
+        return None
+    return list(zip(rows[begins].tolist(), np.diff(begins, append=len(rows)).tolist(), strict=True))

@@ -1,5 +1,8 @@
 """Which GPU back end runs. The rest of the suite tests the one that FOVEAL_GPU_BACKEND selects."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +11,7 @@ from flash_cases import dense
 from foveal import runtime
 from harness import BF16, assert_identical, random
 from latent_cases import mla
+from sparse_cases import sparse
 
 
 def test_the_compute_capability_decides(monkeypatch):
@@ -69,27 +73,42 @@ def test_the_log_names_the_back_end_and_the_plan(device, monkeypatch, capfd):
     assert "the cpu back end" in log if device == "cpu" else "FlashForwardPlan{head_dim=64, " in log
 
 
-@pytest.mark.parametrize("margin", [8, 1000])
-def test_a_margin_shrinks_the_grids_and_changes_no_bit(device, margin, monkeypatch, capfd):
-    cases = [
-        dense(device, 700, 700, widths=(128, 128), causal=True, deterministic=True),
-        mla(device, 150, 150, heads=64, deterministic=True),
-    ]
-    expected = [case.run() for case in cases]
-    assert runtime.set_sm_margin(margin) == 0
+@pytest.mark.parametrize("kind", ["dense", "latent", "sparse"])
+def test_a_margin_changes_no_bit(device, kind):
+    case = {
+        "dense": partial(dense, device, 700, 700, causal=True),
+        "latent": partial(mla, device, 150, 150),
+        "sparse": partial(sparse, device, 150, 220, 2, 64),
+    }[kind](deterministic=True)
+    expected = case.run()
+    for sms in (8, 1000):
+        with margin(sms):
+            assert_identical(case.run(), expected)
+
+
+def test_a_margin_shrinks_the_grid(gpu, monkeypatch, capfd):
+    q, properties = random(1, 2048, 16, 64, device=gpu), runtime.info().devices[0]
+    if runtime.gpu_backend(properties.compute_capability) != "hopper":
+        pytest.skip("only Hopper's flash kernels are persistent")
+    monkeypatch.setenv("FOVEAL_LOG", "1")
+    with margin(8):
+        foveal.flash_attn_func(q, q, q)
+    assert f" on {properties.multiprocessors - 8} CTAs" in capfd.readouterr().err
+
+
+def test_a_margin_is_a_count():
+    for wrong, error in (-1, ValueError), (8.0, TypeError):
+        with pytest.raises(error, match=str(wrong)), margin(wrong):
+            pass
+
+
+@contextmanager
+def margin(sms):
+    assert runtime.set_sm_margin(sms) == 0
     try:
-        for case, results in zip(cases, expected, strict=True):
-            assert_identical(case.run(), results)
-        if device == "cuda" and runtime.gpu_backend(runtime.info().devices[0].compute_capability) == "hopper":
-            q = random(1, 2048, 16, 128, device=device)
-            monkeypatch.setenv("FOVEAL_LOG", "1")
-            foveal.flash_attn_func(q, q, q)
-            blocks = max(runtime.info().devices[0].multiprocessors - margin, 1)
-            assert f" on {blocks} CTAs" in capfd.readouterr().err
-        with pytest.raises(ValueError, match="sm_margin is -1"):
-            runtime.set_sm_margin(-1)
+        yield
     finally:
-        assert runtime.set_sm_margin(0) == margin
+        assert runtime.set_sm_margin(0) == sms
 
 
 def test_the_setting_is_read_at_each_call(gpu, monkeypatch):

@@ -154,8 +154,8 @@ def delayed_in_the_combined_schedule(device, kind):
 def trains_with_megatrons_optimizer(device, kind, sizes):
     """Three clipped steps, with the state sharded over the data-parallel ranks if there are several."""
     dtype, runs, weights = usual_dtype(device), [], None
-    sharded = {"use_distributed_optimizer": True}
-    overlaps = {"overlap_grad_reduce": True, "overlap_param_gather": device == "cpu"}  # Gloo crashes in it.
+    sharded = {"use_distributed_optimizer": device == "cpu"}  # Gloo crashes in its gather of a GPU's tensors.
+    overlaps = {"overlap_grad_reduce": True, "overlap_param_gather": device == "cpu"}
     with models_on(device, **sizes):
         for convert in None, {}:
             model = make_model(

@@ -36,7 +36,7 @@ class LoneRank(distributed.ProcessGroup):
     """A rank whose peers do not exist. It counts the bytes of each all-to-all, and receives noise."""
 
     def __init__(self, rank: int, size: int, noise: Tensor) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self.noise, self.link_bytes = noise, 0
 
     def getBackendName(self) -> str:
@@ -135,16 +135,16 @@ class RankAttention(RankCase):
         return autograd_passes(partial(foveal.context_parallel_attention, plan=plan), own, ("q", "k", "v"))
 
     def bind_slowest(self, inputs: Tensors) -> Passes:
-        """The first rank's results are checked, and all ranks are timed."""
-
-        def time_of(rank: int) -> dict[str, float]:
-            passes = self.bind_rank(inputs, self.plan(inputs, rank))
-            for call in passes.values():  # The first call plans the stages' masks.
-                call()
-            return self.time(passes, inputs["q"].device)
+        """The first rank's results are checked. All take turns, which loads the GPU as the whole does."""
 
         def slowest() -> dict[str, float]:
-            return max(map(time_of, range(self.ranks)), key=lambda times: sum(times.values()))
+            ranks = [self.bind_rank(inputs, self.plan(inputs, rank)) for rank in range(self.ranks)]
+            calls = {f"{rank} {name}": call for rank, each in enumerate(ranks) for name, call in each.items()}
+            for call in calls.values():  # The first call plans the stages' masks.
+                call()
+            ms = timing.step_ms(calls, STEPS, inputs["q"].device)
+            by_rank = [{name: ms[f"{rank} {name}"] for name in each} for rank, each in enumerate(ranks)]
+            return max(by_rank, key=lambda times: sum(times.values()))
 
         return timed(self.bind_rank(inputs, self.plan(inputs, 0)), slowest)
 

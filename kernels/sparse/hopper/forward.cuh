@@ -83,6 +83,7 @@ __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
       hopper::start_product<Element, kPlan.key_dim>(scores, q, shared.block.keys.rows(),
                                                     hopper::Sum::kReplace);
       hopper::wait_products<0>(scores, q);
+      __syncwarp();
       if (first + kRows + own_rows < rows) load_queries(first + kRows);
       const VisitRow own = lane_row(first);
       const int own_keys = own.keys(item);

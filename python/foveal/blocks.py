@@ -112,6 +112,7 @@ def select_blocks(
     starts: Tensor | None,
     ends: Tensor | None,
     relu: bool,
+    is_fp8: bool,
 ) -> Tensor:
     """`indexer_topk` with `blocks`. Each group of a token becomes a query of its own."""
     index_q, index_k, weights = _in_groups(scores, blocks)
@@ -135,7 +136,7 @@ def select_blocks(
         sizes = (blocks.candidate_size or blocks.size) // unit, span
         best = indexer_blocks.select_among(*operands, listed, origins, low, high, *sizes, relu, free)
     elif span == 1:
-        best = (indexer.select(*operands, low, high, relu, free) - origins[:, None]).clamp_min(-1)
+        best = (indexer.select(*operands, low, high, relu, free, is_fp8) - origins[:, None]).clamp_min(-1)
     else:
         best = indexer.select_blocks(*operands, None, low, high, relu, span, free)
         best = (best + blocks.first).where(best >= 0, -1)

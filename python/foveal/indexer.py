@@ -59,7 +59,7 @@ def indexer_topk(
     check_recipe("quantize", quantize, "", 1)
     scores = _operands(index_q, index_k, weights, None if prequantized else quantize)
     if blocks is not None:
-        return select_blocks(scores, topk, blocks, candidates, starts, ends, relu)
+        return select_blocks(scores, topk, blocks, candidates, starts, ends, relu, quantize == "fp8")
     if candidates is not None:
         raise ValueError("candidates count from the start of each range, and so need blocks=foveal.Blocks()")
     return indexer.select(*scores, starts, ends, relu, topk, quantize == "fp8")

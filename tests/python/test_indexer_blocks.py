@@ -166,6 +166,17 @@ def test_empty_work(device, rule, sparse, lengths, padding):
         assert torch.equal(chosen, selection(*scores, case.blocks, **case.ranges, candidates=candidates))
 
 
+@pytest.mark.parametrize("width", [128, 256])
+def test_pooled_keys_in_fp8(device, width):
+    """The FP8 tensor cores add with fewer bits, so a near tie may fall either way."""
+    blocks, (_, starts, ends) = RULES["mean"][0], packed_ranges([200, 101], device)
+    index_q, index_k = random(301, 16, width, device=device), random(75, width, device=device)
+    weights, options = torch.rand(301, 16, device=device), {"blocks": blocks, "starts": starts, "ends": ends}
+    chosen = foveal.indexer_topk(index_q, index_k, weights, 9, quantize="fp8", **options)
+    rounded = (foveal.layers.quantize_index(x, "fp8") for x in (index_q, index_k))
+    assert (chosen == selection(*rounded, weights, 9, **options)).all(1).float().mean() > 0.95
+
+
 def test_quantize_rounds_both_operands():
     case = Loss("cpu", "pooled groups", sparse=True)
     index_q, index_k, weights = case.inputs.values()

@@ -54,11 +54,11 @@ class Indexer:
         return states
 
     def select(
-        self, module: Any, tokens: Tokens, operands: IndexerOperands, rows: Tensor
+        self, module: Any, tokens: Tokens, operands: IndexerOperands, rows: Tensor, recipe: str | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The selection, and any candidates that later layers select among."""
+        """The selection, and any candidates for later layers. `recipe` has rounded the operands."""
         rule = self.rule(module)
-        return _topk(tokens, operands, rule.topk, rule.blocks), None
+        return _topk(tokens, operands, rule.topk, rule.blocks, quantize=recipe, prequantized=True), None
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class TwoLevel(Indexer):
         return model_function(module, self.rounding)(rows.detach()[:, : module.head_dim])
 
     def select(
-        self, module: Any, tokens: Tokens, operands: IndexerOperands, rows: Tensor
+        self, module: Any, tokens: Tokens, operands: IndexerOperands, rows: Tensor, recipe: str | None
     ) -> tuple[Tensor, Tensor | None]:
         indexer, rule, candidates = module.indexer, self.rule(module), tokens.call.selection
         size, count = indexer.compression, indexer.pool_size // indexer.compression
@@ -199,7 +199,7 @@ class TwoLevel(Indexer):
             pooled = operands._replace(index_k=model_function(module, self.rounding)(means).to(rows.dtype))
             # The unfinished block scores zero, and so is a candidate only where there is room.
             candidates = _topk(tokens, pooled, count, Blocks(size, pooled=True, tail=True))[:, :count]
-        selection = _topk(tokens, operands, rule.topk, rule.blocks, candidates)
+        selection = _topk(tokens, operands, rule.topk, rule.blocks, candidates=candidates)
         if candidates is not None and indexer.pool_size < rule.topk:  # A short sequence keeps all its keys.
             keys = torch.arange(rule.topk, dtype=torch.int32, device=rows.device)
             lengths = (tokens.ends - tokens.starts)[:, None]
@@ -207,11 +207,9 @@ class TwoLevel(Indexer):
         return selection, candidates
 
 
-def _topk(
-    tokens: Tokens, operands: IndexerOperands, topk: int, blocks: Blocks, candidates: Tensor | None = None
-) -> Tensor:
-    options: dict[str, Any] = {"starts": tokens.starts, "ends": tokens.ends, "relu": operands.relu}
-    return indexer_topk(*operands[:3], topk, blocks=blocks, candidates=candidates, **options)
+def _topk(tokens: Tokens, operands: IndexerOperands, topk: int, blocks: Blocks, **options: Any) -> Tensor:
+    options |= {"starts": tokens.starts, "ends": tokens.ends, "relu": operands.relu}
+    return indexer_topk(*operands[:3], topk, blocks=blocks, **options)
 
 
 def _in_blocks(tokens: Tokens, states: Tensor, size: int) -> Tensor:

@@ -140,7 +140,7 @@ class PatchedSparse(PatchedAttention):
         module, indexer, candidates = self.module, self.model.indexer, []
 
         def select() -> Tensor:
-            selection, made = indexer.select(module, tokens, operands, rows)
+            selection, made = indexer.select(module, tokens, operands, rows, self.index_quantize)
             candidates.append(made)
             return selection
 

@@ -46,7 +46,10 @@ struct alignas(128) HeldItem {
     const int items = index.counters->items;
     const int heads_per_item = params.selections.per_query > 1 ? 1 : params.chunk.kv_heads;
     meet_in_cta();
-    if (ticket >= items * heads_per_item * passes_per_head) return false;
+    if (ticket >= items * heads_per_item * passes_per_head) {
+      meet_in_cta();  // No warp exits while another reads the ticket, which racecheck would take for a race.
+      return false;
+    }
     const int round = ticket / items;
     const Item* own = index.items + ticket % items;
     const Item item = *own;

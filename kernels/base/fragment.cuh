@@ -44,6 +44,13 @@ struct Accumulator {
     }
   }
 
+  __device__ void add_columns(const float* of_columns) {
+    Accumulator terms;
+    terms.fill_columns(of_columns);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] += terms[i];
+  }
+
   __device__ void scale_rows(const float (&factors)[2]) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) values[i] *= factors[half_of(i)];
@@ -51,7 +58,7 @@ struct Accumulator {
 };
 
 /// A number for each of the thread's columns of an accumulator.
-template <int kColumns>
+template <int kColumns, bool kIsHeld = true>
 struct ColumnValues {
   float2 pairs[kColumns / 8];
 
@@ -73,6 +80,20 @@ struct ColumnValues {
 
   /// That of the accumulator's value `i`.
   __device__ float of(int i) const { return i % 2 ? pairs[i / 4].y : pairs[i / 4].x; }
+};
+
+/// The same where registers are short: each is read from memory when it is used.
+template <int kColumns>
+struct ColumnValues<kColumns, false> {
+  const float* values;
+  float shift = 0.f;
+
+  __device__ void read(const float* from) { values = from + fragment_column(); }
+  __device__ void subtract(float value) { shift = value; }
+  __device__ float of(int i) const {
+    const float2 pair = *reinterpret_cast<const float2*>(values + i / 4 * 8);
+    return (i % 2 ? pair.y : pair.x) - shift;
+  }
 };
 
 /// An accumulator's layout in 16-bit elements: the left operand of a product.

@@ -129,9 +129,8 @@ struct KeyTile : HeldPlace<typename Traits::Score> {
   }
 
   template <class Params>
-  __device__ void to_exponents(Scores& scores, const Params& params,
-                               const ColumnValues<Traits::kStepRows>& lse, bool has_large_lse, int head,
-                               int key, int first_query) const {
+  __device__ void to_exponents(Scores& scores, const Params& params, const auto& lse, bool has_large_lse,
+                               int head, int key, int first_query) const {
     foveal::to_exponents<Traits>(scores, params, lse, has_large_lse, grad_lift,
                                  sites(params, 0.f, head, key, Score::kUnscales ? anew(first_query) : 0));
   }

@@ -59,7 +59,8 @@ struct FlashBackwardParams {
   bool writes_partials;
   /// How many earlier partial sums of a tile of dQ a later one may overtake; 0 fixes the order.
   int order_slack;
-  TileLists lists;  // for ListedMask
+  bool aligns_visits;  // see BandQueryWalk::first_visit
+  TileLists lists;     // for ListedMask
   VariantInputs variant;
   Input bias;  // as in the forward
 };

@@ -17,6 +17,11 @@
 
 namespace foveal {
 
+struct KeyRange {
+  int begin;
+  int end;
+};
+
 /// The keys that a tile of queries sees. In its methods, `row` counts from the tile's first, and `key` is the
 /// first of a tile of scores.
 template <int kKeys>
@@ -48,6 +53,14 @@ struct BandKeyWalk {
     diagonal = has_keys ? aligned : 0;
   }
 
+  /// What `key_begin` and `key_end` are for the real queries from `first_row` to `end_row` alone.
+  __device__ KeyRange part(const Band& band, int first_row, int end_row) const {
+    const int begin = larger(diagonal + first_row - band.left, 0);
+    const int end = smaller(diagonal + end_row + band.right, key_length);
+    if (first_row >= end_row || begin >= end) return {key_begin, key_begin + 1};
+    return {static_cast<int>(static_cast<u32>(begin) / kKeys * kKeys), end};
+  }
+
   /// A kernel steps from `key_begin` to `key_end` by `kKeys`, and this is the first key of a step's tile.
   __device__ int key_at(int step) const { return step; }
   __device__ int after(int step) const { return step + kKeys; }
@@ -68,6 +81,12 @@ struct BandKeyWalk {
     const int length = key_length - key;
     mask_from(scores, {smaller(end, length), smaller(end + 8, length)});
   }
+  __device__ void hide(Accumulator<kKeys>& scores, const Band& band, int row, int key) const {
+    const int begin = diagonal - key + row - band.left;
+    const int end = diagonal - key + row + band.right + 1;
+    const int length = key_length - key;
+    mask_outside(scores, {begin, begin + 8}, {smaller(end, length), smaller(end + 8, length)});
+  }
 };
 
 /// A thread's bits for one tile of the forward, of which a band has none. A kernel calls `find` as early as
@@ -81,6 +100,19 @@ struct NoBits {
   __device__ int key(int step) const { return step; }
 };
 
+struct StepRange {
+  int begin;
+  int end;
+
+  __device__ bool contains(int step) const { return step >= begin && step < end; }
+};
+
+/// The steps of the backward whose queries see any of some keys, and those that need no element test.
+struct StepsOfKeys {
+  StepRange any;
+  StepRange all;
+};
+
 /// The query tiles that see a tile of `kKeys` keys, and that tile's place among the partial sums of each
 /// one's dQ.
 ///
@@ -89,10 +121,9 @@ struct NoBits {
 template <int kKeys>
 struct BandQueryWalk {
   int visits;
-  int handed_on;     // the visits from this on add the last partial sum to their dQ; a later tile follows the
-                     // others
-  int upper_visits;  // the later visits see none of the upper half of the keys
-  int top_row;       // of the first visit's tile
+  /// The visits from this on add the last partial sum to their dQ; a later tile follows the others.
+  int handed_on;
+  int top_row;  // of the first visit's tile
 
   __device__ void describe(const auto& params, const Sequence& sequence, int /*head*/, int rank, int heads) {
     const Band& band = params.band;
@@ -102,8 +133,6 @@ struct BandQueryWalk {
       return (own.end - clamped(tile, own.begin, own.end)) * heads;
     };
     visits = visits_down_to(own.begin);
-    const TileRange upper = tiles_that_see(band, sequence, key + kKeys / 2);
-    upper_visits = upper.end > 0 ? visits_down_to(upper.begin) : 0;
     fresh_ = visits_down_to(tiles_that_see(band, sequence, key - kKeys).end);
     const TileRange next = tiles_that_see(band, sequence, key + kKeys);
     handed_on = next.end > 0 ? visits_down_to(next.begin) : 0;
@@ -118,6 +147,21 @@ struct BandQueryWalk {
     rank_ = rank;
     top_row = (own.end - 1) * kQueryTileRows;
     top_row_first_key_ = top_row + key - diagonal - band.left;
+  }
+
+  /// The visit with which a CTA should begin, to go on with visit 0 after the last.
+  ///
+  /// Under a window, each tile of keys has other query tiles than its neighbour. These are counted in rounds
+  /// as long as an item, from the end of the sequence. If every item begins where a round does, all reach a
+  /// query tile equally long after their start, and find it in L2.
+  __device__ int first_visit(const Band& band, const Sequence& sequence, int heads) const {
+    const int rows = sequence.queries.length;
+    const u32 tiles_above = ceil_div(rows, kQueryTileRows) - 1 - top_row / kQueryTileRows;
+    if (visits == 0 || tiles_above == 0) return 0;
+    const u32 skew = static_cast<u32>(rows - sequence.keys.length - band.right) % kQueryTileRows;
+    const u32 round = ceil_div<u32>(skew + band.right + kKeys + band.left, kQueryTileRows);
+    const u32 tile = round - 1 - (tiles_above - 1) % round;
+    return tile < static_cast<u32>(visits / heads) ? tile * heads : 0;
   }
 
   /// How many query tiles lie between the first that is visited and the `tile`-th.
@@ -137,18 +181,23 @@ struct BandQueryWalk {
     return rank_ - larger(top_row_first_key_ - tile * kQueryTileRows, 0) / kKeys;
   }
 
-  /// Tells which steps see all of the keys, and so need no element test.
-  struct FullSteps {
-    int begin;
-    int end;
-
-    __device__ bool contains(int step) const { return step >= begin && step < end; }
-  };
-  /// A whole warp calls it. A visit has `kSteps`.
-  template <int kSteps>
-  __device__ FullSteps full_steps() const {
-    return {uniform(full_.begin) * kSteps, uniform(full_.end) * kSteps};
+  /// For `kSome` neighbouring keys, of which `real` exist and the first is aligned with the query `diagonal`.
+  /// A query tile has `tile_steps`. A whole warp calls it.
+  template <int kSome>
+  __device__ StepsOfKeys steps_of(const Band& band, int diagonal, int real, int tile_steps) const {
+    const int end_row = uniform(top_row) + kQueryTileRows;
+    // The steps of the tiles that lie wholly at or above a row.
+    const auto above = [&](int row) {
+      return (end_row - clamped(row, 0, end_row)) / kQueryTileRows * tile_steps;
+    };
+    const int first = diagonal - band.right;
+    const int last = diagonal + band.left;
+    constexpr int kRest = kQueryTileRows - 1;
+    return {{above(last + kSome), real > 0 ? above(first - kRest) : 0},
+            {above(last + 1 - kRest), real >= kSome ? above(first + kSome - 1) : 0}};
   }
+
+  /// Whether the queries of a visit see all of the keys.
   __device__ bool is_full(int visit) const { return full_.contains(visit); }
 
   /// The element test, on transposed scores. `key` is the first of the thread's two among the tile's
@@ -158,8 +207,7 @@ struct BandQueryWalk {
                               const int& real_keys) {
     const int begin = aligned - band.right;
     const int end = aligned + band.left + 1;
-    mask_before(scores, {begin, begin + 8});
-    mask_from(scores, {key < real_keys ? end : 0, key + 8 < real_keys ? end + 8 : 0});
+    mask_outside(scores, {begin, begin + 8}, {key < real_keys ? end : 0, key + 8 < real_keys ? end + 8 : 0});
   }
 
  private:
@@ -179,7 +227,7 @@ struct BandQueryWalk {
   }
 
   int fresh_;  // the visits before this begin their sum
-  FullSteps full_;
+  StepRange full_;
   int rank_;               // of this tile of keys in its sequence
   int top_row_first_key_;  // where the band of `top_row` starts
 };

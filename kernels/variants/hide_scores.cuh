@@ -34,4 +34,24 @@ __device__ void mask_unselected(Accumulator<kColumns>& scores, IsSelected is_sel
   }
 }
 
+/// Sets to -inf the columns before `begin` and from `end` on. One instruction turns several bits into
+/// predicates, so this is cheaper than a comparison for each score.
+template <int kColumns>
+__device__ void mask_outside(Accumulator<kColumns>& scores, const int (&begin)[2], const int (&end)[2]) {
+  static_assert(kColumns <= 128, "a row's bits must fit in a word");
+  const auto bits_from = [](int column) {
+    const u32 own = larger(column - fragment_column(), 0);
+    return __funnelshift_lc(0, ~0u, own / 8 * 2 + smaller(own % 8, 2u));
+  };
+  const u32 words[2] = {anew(bits_from(begin[0]) & ~bits_from(end[0])),
+                        anew(bits_from(begin[1]) & ~bits_from(end[1]))};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int bit = 0; bit < kColumns / 4; ++bit) {
+      if (!(words[half] & 1u << bit)) scores[bit / 2 * 4 + 2 * half + bit % 2] = -kInfinity;
+    }
+  }
+}
+
 }  // namespace foveal

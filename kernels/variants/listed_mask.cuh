@@ -71,7 +71,6 @@ struct ListedQueryWalk {
 
   int visits;
   int handed_on;
-  int upper_visits;
   int top_row;
 
   __device__ void describe(const auto& params, const Sequence& sequence, int head, int rank, int heads) {
@@ -81,7 +80,7 @@ struct ListedQueryWalk {
     last_ = larger(list.count, 1) - 1;
     heads_ = heads;
     part_ = rank % kParts;
-    upper_visits = visits = list.count * heads;
+    visits = list.count * heads;
     handed_on = list.handed_on * heads;
     top_row = entries_->tile * kQueryTileRows;
   }

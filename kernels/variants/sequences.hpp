@@ -50,7 +50,10 @@ struct Schedule {
   int last_group_tiles;  // the same for the last group, which decides the balance
   int group_multiple;    // both are multiplied by this number of neighbouring heads, which stay together
   int run;               // how many tiles of one head follow one another
+  int batch = 1;         // how many tickets a kernel that can draws at once: a power of two
 };
+
+inline constexpr int kLargestBatch = 4;
 
 /// Query i sees key j if -left <= j - (i + key length - query length) <= right.
 struct Band {

@@ -34,6 +34,7 @@ SHAPES = [
     pytest.param(9, (4, 1), (256, 256), FP16, {}, marks=pytest.mark.long),
     pytest.param(1, (40, 1), (192, 128), BF16, {"alibi": True}, marks=pytest.mark.long),
     pytest.param(1, (4, 2), (80, 80), BF16, {"softmax_scale": -0.3}, marks=pytest.mark.long),
+    pytest.param(2, (4, 2), (96, 96), FP16, {}, marks=pytest.mark.long),
     pytest.param(4, (4, 2), (20, 152), BF16, {}, marks=pytest.mark.long),
 ]
 

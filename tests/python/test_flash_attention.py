@@ -61,6 +61,24 @@ def test_a_wide_window_with_grouped_heads(gpu, widths, heads):
     dense(gpu, 1100, 1100, batch=16, heads=heads, widths=widths, causal=True, window_size=(500, 0)).check()
 
 
+@pytest.mark.parametrize("window", [(127, 0), (200, 33), (450, 0)], ids=variant_id)
+@pytest.mark.parametrize(("width", "heads"), [(64, (12, 4)), (128, (8, 4)), (256, (4, 4))], ids=variant_id)
+def test_a_window_whose_items_begin_in_the_middle(gpu, width, heads, window):
+    """With this many sequences and heads, the backward aligns its visits."""
+    settings = {"heads": heads, "widths": (width, width), "window_size": window, "deterministic": True}
+    case = dense(gpu, 600, 681, batch=20, **settings)
+    assert_identical(case.check(), case.run())
+
+
+@pytest.mark.parametrize("width", [64, 128])
+def test_many_more_short_items_than_multiprocessors(gpu, width):
+    """The forward draws them in batches, and most leave some of its warpgroups without queries."""
+    dense(gpu, 197, 197, batch=301, heads=(4, 2), widths=(width, width)).check()
+    packed(
+        gpu, offsets([197, 0, 1, 65, 300, 30] * 21), heads=(17, 1), widths=(width, width), causal=True
+    ).check()
+
+
 @every_mask
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257, 385])
 def test_lengths_around_tile_edges(device, length, mask):

@@ -28,6 +28,7 @@ _DENSE = partial(dense, batch=1, heads=(2, 1), **_ATTENTION)
 # Enough keys that every ring of buffers comes round.
 CASES = {
     "flash_64": partial(packed, cu_q=[0, 9, 9, 210], cu_k=[0, 0, 20, 420], tokens=(215, 425), **_ATTENTION),
+    "flash_80": partial(_DENSE, queries=260, keys=530, widths=(80, 80), window_size=(100, 0)),
     "flash_128": partial(_DENSE, queries=260, keys=530, widths=(128, 128)),
     "flash_192": partial(_DENSE, queries=200, keys=330, widths=(192, 128), causal=True),
     "flash_256": partial(_DENSE, queries=140, keys=250, widths=(256, 256), window_size=(150, 9)),

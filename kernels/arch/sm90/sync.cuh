@@ -24,6 +24,11 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  __device__ void arrive_for(int arrivals) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals * kParts)
+                 : "memory");
+  }
+
   /// One arrival for a whole warp.
   __device__ void arrive_as_warp() {
     pad_arrival_by_lanes();

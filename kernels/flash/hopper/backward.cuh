@@ -6,7 +6,7 @@
 //   loader             draws the items, and loads K, V, and each visit's Q, dO and statistics
 //   2 key warpgroups   S, dP, dS, dV and dK for 64 keys each; they never wait for one another
 //   query warpgroup    this visit's partial sum of dQ, dS K, from the dS that the two leave in shared memory
-//   3 sum writers      add the partial sums to the fp32 accumulation buffer in global memory
+//   3 sum writers      add the partial sums to the fp32 accumulation buffer in global memory, or fetch them
 //
 // Each tile of dQ has an arrival counter. The first tile of keys to see a query tile stores its partial sum,
 // so the sums need no zeroing. The last waits for all others, reads the sum back and writes dQ itself, so
@@ -31,6 +31,7 @@ __device__ void init_barriers(SharedPlan<Traits>& shared) {
   constexpr int kQueryWarps = Traits::kMakesDkDq ? 4 : 0;
   shared.k_ring.init(1, kKeyWarps + kQueryWarps);
   shared.query_ring.init(1, kKeyWarps);
+  if constexpr (Traits::kHasEarlyRing) shared.early_ring.init(1, kKeyWarps);
   shared.work.init(kKeyWarps + kQueryWarps + (Traits::kMakesDkDq ? kSumWriters : 0));
   if constexpr (Traits::kMakesDkDq) {
     shared.v_ring.init(1, kKeyWarps);

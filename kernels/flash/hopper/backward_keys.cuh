@@ -16,19 +16,23 @@ class KeyGradMaker {
       const Work<Traits>& work = shared_.work.receive(item);
       const int visits = uniform(work.walk.visits);
       if (visits < 0) return;
-      const auto full = full_steps(work);
+      const auto [own, full] = own_steps(work, visits);
       if constexpr (Traits::kMakesDkDq) dk_.clear();
       if constexpr (Traits::kMakesDv) dv_.clear();
       lifts_weights_ = work.lifts_weights();
       take_keys(item);
 
-      const int own_visits = first_key_ == 0 ? visits : uniform(work.walk.upper_visits);
+      const int steps = visits * Traits::kSteps;
 #pragma unroll 1
-      for (int step = 0; step < own_visits * Traits::kSteps; ++step) {
-        run_step(work, !full.contains(step));
+      for (int left = steps, step = uniform(work.first_visit) * Traits::kSteps; left > 0; --left) {
+        if (own.contains(step)) {
+          run_step(work, !full.contains(step));
+        } else {
+          sit_out();
+        }
+        if (++step == steps) step = 0;
       }
-#pragma unroll 1
-      for (int visit = own_visits; visit < uniform(work.walk.visits); ++visit) sit_out();
+      if constexpr (Traits::kOverlapsSteps) end_step<0>();
 
       shared_.k_ring.release(item);
       if constexpr (Traits::kMakesDkDq) {
@@ -44,30 +48,45 @@ class KeyGradMaker {
   using Element = typename Traits::Element;
   using Scores = Accumulator<Traits::kStepRows>;
 
-  /// Under a listed mask, each step's note tells instead.
-  static __device__ auto full_steps(const Work<Traits>& work) {
+  // Where the score policy or dP has needed the registers.
+  static constexpr bool kReadsLseLate = Traits::Score::kUnscales || Traits::kHasEarlyRing;
+
+  /// Under a listed mask, each step's note tells whether it is full.
+  __device__ StepsOfKeys own_steps(const Work<Traits>& work, int visits) const {
     if constexpr (Traits::Mask::kIsListed) {
-      return typename BandQueryWalk<Traits::kKeys>::FullSteps{};
+      return {{0, visits * Traits::kSteps}, {}};
     } else {
-      return work.walk.template full_steps<Traits::kSteps>();
+      return work.walk.template steps_of<kWarpgroupRows>(params_.band, uniform(work.diagonal) + first_key_,
+                                                         uniform(work.real_key_rows) - first_key_,
+                                                         params_.heads_per_item * Traits::kSteps);
     }
   }
 
   __device__ void take_keys(u32 item) {
     shared_.k_ring.wait_filled(item);
     if constexpr (Traits::kMakesDkDq) shared_.v_ring.wait_filled(item);
-    if constexpr (Traits::kKeysInRegisters) {
-      shared_.k.read(keys_, first_key_);
-      if constexpr (Traits::kMakesDkDq) shared_.v.read(values_, first_key_);
-    }
+    if constexpr (Traits::kKeysInRegisters) shared_.k.read(keys_, first_key_);
+    if constexpr (Traits::kValuesInRegisters) shared_.v.read(values_, first_key_);
   }
 
   __device__ void run_step(const Work<Traits>& work, bool is_masked) {
     const u32 stage = shared_.query_ring.stage(use_);
     const u32 visit = use_ / Traits::kSteps;
     const int row = use_ % Traits::kSteps * Traits::kStepRows;
-    const QueryTileStats& stats = shared_.stats[stage];
+    const QueryTileStats& stats = shared_.stats[visit % Traits::kVisitsInFlight];
+    Scores weights;  // S, then P
+    Scores grads;    // dP - delta, then dS
+    if constexpr (Traits::kHasEarlyRing) {
+      shared_.early_ring.wait_filled(use_);
+      start_weight_grads(grads, stage, Sum::kReplace);
+      wait_products<0>(grads);
+      shared_.early_ring.release(use_);
+    }
     shared_.query_ring.wait_filled(use_);
+    if constexpr (Traits::kHasEarlyRing) {
+      grads.add_columns(stats.minus_delta + row);
+      pin(grads);
+    }
 
     // Statistics are read before a product starts, since it will keep shared memory busy.
     const bool has_large_lse = uniform(stats.has_large_lse);
@@ -76,8 +95,8 @@ class KeyGradMaker {
     if constexpr (Traits::Mask::kIsListed) is_masked = uniform(note.is_cut);
     if constexpr (Traits::Score::kUnscales)
       is_masked |= work.has_stray_queries(params_, uniform(stats.first_row) + row);
-    ColumnValues<Traits::kStepRows> lse;
-    if constexpr (!Traits::Score::kUnscales) lse.read(stats.lse + row);
+    ColumnValues<Traits::kStepRows, /*kIsHeld=*/!Traits::kHasEarlyRing> lse;
+    if constexpr (!kReadsLseLate) lse.read(stats.lse + row);
     const float lse_shift = work.lse_shift(has_large_lse);
     u32 selected[Traits::kStepRows / 32] = {};
     if constexpr (Traits::Mask::kHasBits) {
@@ -89,12 +108,11 @@ class KeyGradMaker {
     Fragment<Traits::kStepRows> bias;
     if constexpr (Traits::Score::kStagesBias)
       shared_.bias[stage].read_transposed(bias, first_key_ / kPanelColumns);
-    Scores weights;  // S, then P
-    Scores grads;    // dP - delta, then dS
     if constexpr (Traits::kStartsBoth) grads.fill_columns(stats.minus_delta + row);
-    start_against(weights, keys_, shared_.k, shared_.q[stage], Sum::kReplace);  // Sᵀ = K Qᵀ
+    start_scores(weights, stage);
     if constexpr (Traits::kStartsBoth) start_weight_grads(grads, stage);
-    if constexpr (kHasNarrowRange<Element> && !Traits::Score::kUnscales) lse.subtract(lse_shift);
+    if constexpr (Traits::kOverlapsSteps) end_step<1 + Traits::kStartsBoth>();
+    if constexpr (kHasNarrowRange<Element> && !kReadsLseLate) lse.subtract(lse_shift);
     typename Work<Traits>::Kept kept;
     if constexpr (Traits::Score::kDrops)
       kept = work.kept_weights(params_, note.head, own_key(), stats.first_row + row);
@@ -107,7 +125,7 @@ class KeyGradMaker {
     } else if constexpr (!Traits::Score::kIsPlain) {
       work.shape(weights, slopes, params_, stats.head_value, note.head, own_key(), stats.first_row + row);
     }
-    if constexpr (Traits::Score::kUnscales) {  // Such a policy has needed the registers.
+    if constexpr (kReadsLseLate) {
       pin(weights);
       lse.read(stats.lse + row);
       if constexpr (kHasNarrowRange<Element>) lse.subtract(lse_shift);
@@ -115,7 +133,7 @@ class KeyGradMaker {
     work.to_exponents(weights, params_, lse, has_large_lse, note.head, own_key(), stats.first_row + row);
     if (has_bits) mask_unselected(weights, [&](int i) { return selected[i / 16] >> i % 16 & 1; });
     if (is_masked) work.mask(weights, params_, own_key(), stats.first_row + row);
-    if constexpr (Traits::kMakesDkDq && !Traits::kStartsBoth) {
+    if constexpr (Traits::kMakesDkDq && !Traits::kStartsBoth && !Traits::kHasEarlyRing) {
       grads.fill_columns(stats.minus_delta + row);
       start_weight_grads(grads, stage);
     }
@@ -150,6 +168,12 @@ class KeyGradMaker {
         start_adding(dv_, p, shared_.dout[stage]);
       }
       if (row + Traits::kStepRows == kQueryTileRows) hand_over_score_grads(visit);
+      if constexpr (Traits::kOverlapsSteps) {
+        wait_products<1>();
+        is_in_step_ = true;
+        ++use_;
+        return;
+      }
       wait_products<0>(dk_);
       if constexpr (Traits::kMakesDv) pin(dv_);
     } else {
@@ -160,6 +184,15 @@ class KeyGradMaker {
     shared_.query_ring.release(use_++);
   }
 
+  /// Waits for the last GEMM of the step before, and frees its queries.
+  template <int kPending>
+  __device__ void end_step() {
+    wait_products<kPending>();
+    if constexpr (kPending == 0) pin(dk_), pin(dv_);
+    if (is_in_step_) shared_.query_ring.release(use_ - 1);
+    is_in_step_ = false;
+  }
+
   /// Takes dP out of dP - delta where the weight was dropped.
   static __device__ void drop(Scores& grads, auto kept, const float* minus_delta) {
     Scores without;
@@ -167,14 +200,20 @@ class KeyGradMaker {
     kept.merge(grads, without);
   }
 
-  /// Starts to add dPᵀ = V dOᵀ.
-  __device__ void start_weight_grads(Scores& grads, u32 stage) {
-    start_against(grads, values_, shared_.v, shared_.dout[stage], Sum::kAdd);
+  /// Starts Sᵀ = K Qᵀ.
+  __device__ void start_scores(Scores& scores, u32 stage) {
+    start_against<Traits::kKeysInRegisters>(scores, keys_, shared_.k, shared_.q[stage], Sum::kReplace);
   }
 
-  /// A visit whose queries see none of this warpgroup's keys.
+  /// Starts dPᵀ = V dOᵀ.
+  __device__ void start_weight_grads(Scores& grads, u32 stage, Sum sum = Sum::kAdd) {
+    start_against<Traits::kValuesInRegisters>(grads, values_, shared_.v, shared_.dout[stage], sum);
+  }
+
+  /// A step of a visit whose queries see none of this warpgroup's keys.
   __device__ void sit_out() {
-    if constexpr (Traits::kMakesDkDq) {
+    if constexpr (Traits::kOverlapsSteps) end_step<0>();
+    if (Traits::kMakesDkDq && use_ % Traits::kSteps == 0) {
       const u32 visit = use_ / Traits::kSteps;
       shared_.score_grad_ring.wait_free(visit);
       auto& tile = shared_.score_grads[shared_.score_grad_ring.stage(visit)];
@@ -185,10 +224,12 @@ class KeyGradMaker {
       }
       hand_over_score_grads(visit);
     }
-    for (int step = 0; step < Traits::kSteps; ++step) {
-      shared_.query_ring.wait_filled(use_);
-      shared_.query_ring.release(use_++);
+    if constexpr (Traits::kHasEarlyRing) {
+      shared_.early_ring.wait_filled(use_);
+      shared_.early_ring.release(use_);
     }
+    shared_.query_ring.wait_filled(use_);
+    shared_.query_ring.release(use_++);
   }
 
   __device__ void hand_over_score_grads(u32 visit) {
@@ -198,10 +239,10 @@ class KeyGradMaker {
   }
 
   /// Starts the product of this warpgroup's keys or values with a step's Qᵀ or dOᵀ.
-  template <int kDepth, class Keys, class Queries>
+  template <bool kIsHeld, int kDepth, class Keys, class Queries>
   __device__ void start_against(Scores& product, Fragment<kDepth>& held, const Keys& keys,
                                 const Queries& queries, Sum sum) const {
-    if constexpr (Traits::kKeysInRegisters) {
+    if constexpr (kIsHeld) {
       start_product<Element, kDepth>(product, held, queries.rows(), sum);
     } else {
       start_product<Element, kDepth>(product, keys.rows(first_key_), queries.rows(), sum);
@@ -226,7 +267,8 @@ class KeyGradMaker {
   SharedPlan<Traits>& shared_;
   const int first_key_;
   bool lifts_weights_;
-  u32 use_ = 0;  // the steps so far, in all items
+  bool is_in_step_ = false;  // the last GEMM of a step still runs
+  u32 use_ = 0;              // the steps so far, in all items
 
   Accumulator<Traits::kHeadDim> dk_;
   Accumulator<Traits::kValueDim> dv_;

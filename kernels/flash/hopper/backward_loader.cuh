@@ -29,6 +29,10 @@ __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Wor
   work.dq = static_cast<u16*>(params.dq.data) + params.dq.offset(batch, queries.start, head * heads);
 
   work.walk.describe(params, sequence, head, rank, heads);
+  work.first_visit = 0;
+  if constexpr (!Traits::Mask::kIsListed) {
+    if (params.aligns_visits) work.first_visit = work.walk.first_visit(params.band, sequence, heads);
+  }
   const int top_tile = work.walk.top_row / kQueryTileRows;
   const int query_heads = params.schedule.heads * heads;
   const int query_tiles = ceil_div(queries.length, kQueryTileRows);
@@ -36,7 +40,7 @@ __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Wor
   work.selection = params.selection.of(queries.first_tile + top_tile, rank);
   const i64 last_sum =
       i64{first_shared_tile} * query_heads + (i64{head} * query_tiles + top_tile + 1) * heads - 1;
-  work.sums = reinterpret_cast<SumPiece*>(params.sums) + last_sum * Traits::kPieces;
+  work.sums = reinterpret_cast<Traits::Sums*>(params.sums) + last_sum * Traits::kPieces;
 }
 
 template <class Traits>
@@ -52,19 +56,19 @@ __device__ void load_keys_and_values(const FlashBackwardParams& params, SharedPl
 template <class Traits>
 __device__ void draw_work_and_load(const FlashBackwardParams& params, SharedPlan<Traits>& shared) {
   constexpr u32 kSelectionBytes = Traits::Mask::kHasBits ? sizeof(shared.selected[0]) : 0;
-  constexpr u32 kStepBytes =
-      sizeof(shared.q[0]) + sizeof(shared.dout[0]) + sizeof(QueryTileStats) + SharedPlan<Traits>::kBiasBytes;
+  constexpr u32 kStepBytes = sizeof(shared.q[0]) + (Traits::kHasEarlyRing ? 0 : sizeof(shared.dout[0])) +
+                             SharedPlan<Traits>::kBiasBytes;
   u32 use = 0;
-  u32 handed_on = 0;
+  u32 visits = 0;
   for (u32 item = 0;; ++item) {
     // An item waits only for one with a lower ticket. Drawing even the first ticket, instead of using the
     // block's index, ensures that its block is running.
     Work<Traits>& work = shared.work.draft(item);
     describe_work<Traits>(params, atomicAdd(params.schedule.ticket, 1), work);
-    work.handed_on_before = handed_on;
+    work.visits_before = visits;
     shared.work.send(item);
     if (work.is_stop()) return;
-    handed_on += work.walk.handed_on;
+    visits += work.walk.visits;
 
     prefetch_rows<Traits::kHeadDim>(params.k, work.keys);
     if constexpr (Traits::kMakesDkDq) {
@@ -72,11 +76,11 @@ __device__ void draw_work_and_load(const FlashBackwardParams& params, SharedPlan
     }
     if (work.walk.visits == 0) load_keys_and_values(params, shared, work, item);
 
-    int row = work.queries.row + work.walk.top_row;
-    int tile = 0;
+    int tile = Traits::Mask::kIsListed ? 0 : visit_of(params, work.first_visit).tile;
     int head = 0;
-    const QueryTileStats* stats = work.stats;
-    const SelectionTile* selection = work.selection;
+    int row = work.queries.row + work.walk.top_row - tile * kQueryTileRows;
+    const QueryTileStats* stats = work.stats - i64{tile} * params.schedule.heads * params.heads_per_item;
+    const SelectionTile* selection = work.selection - i64{tile} * params.selection.key_tiles;
     for (int visit = 0; visit < work.walk.visits; ++visit) {
       StepNote note = {work.queries.head + head, Traits::Mask::kHasBits};
       if constexpr (Traits::Mask::kIsListed) {
@@ -86,17 +90,25 @@ __device__ void draw_work_and_load(const FlashBackwardParams& params, SharedPlan
       }
 #pragma unroll 1
       for (int step = 0; step < Traits::kSteps; ++step, ++use) {
+        const u32 stage = shared.query_ring.stage(use);
+        const RowCoordinates at = {work.queries.outer, work.queries.head + head,
+                                   row + step * Traits::kStepRows};
+        if constexpr (Traits::kHasEarlyRing)
+          load_rows(shared.dout[stage], shared.early_ring.acquire(use, sizeof(shared.dout[0])), params.dout,
+                    at);
         if constexpr (Traits::kTakesNotes) {
           shared.query_ring.wait_free(use);
           shared.notes[shared.query_ring.stage(use)] = note;
         }
-        Barrier& filled = shared.query_ring.acquire(use, kStepBytes + (note.has_bits ? kSelectionBytes : 0));
-        const u32 stage = shared.query_ring.stage(use);
-        const RowCoordinates at = {work.queries.outer, work.queries.head + head,
-                                   row + step * Traits::kStepRows};
+        const u32 bytes =
+            kStepBytes + (step == 0 ? sizeof(QueryTileStats) : 0) + (note.has_bits ? kSelectionBytes : 0);
+        Barrier& filled = shared.query_ring.acquire(use, bytes);
         load_rows(shared.q[stage], filled, params.q, at);
-        load_rows(shared.dout[stage], filled, params.dout, at);
-        load_bytes(&shared.stats[stage], filled, stats + head, sizeof(QueryTileStats));
+        if constexpr (!Traits::kHasEarlyRing) load_rows(shared.dout[stage], filled, params.dout, at);
+        if (step == 0) {
+          load_bytes(&shared.stats[use / Traits::kSteps % Traits::kVisitsInFlight], filled, stats + head,
+                     sizeof(QueryTileStats));
+        }
         if constexpr (Traits::Score::kStagesBias)
           load_rows(shared.bias[stage], filled, params.bias, at, work.keys.row);
         if (note.has_bits) {
@@ -107,9 +119,11 @@ __device__ void draw_work_and_load(const FlashBackwardParams& params, SharedPlan
         if (visit == 0 && step == 0) load_keys_and_values(params, shared, work, item);
       }
       if (++head == params.heads_per_item) {
-        const int tiles = work.walk.tiles_down(tile + 1) - work.walk.tiles_down(tile);
+        const bool wraps = !Traits::Mask::kIsListed && visit + 1 + work.first_visit == work.walk.visits;
+        const int next = wraps ? 0 : tile + 1;
+        const int tiles = work.walk.tiles_down(next) - work.walk.tiles_down(tile);
         head = 0;
-        ++tile;
+        tile = next;
         row -= tiles * kQueryTileRows;
         selection -= tiles * params.selection.key_tiles;
         stats -= tiles * params.schedule.heads * params.heads_per_item;

@@ -20,18 +20,25 @@ struct FlashBackwardTraits {
   static constexpr bool kMakesDkDq = kPlan.makes_dk_dq;
   static constexpr int kStepRows = kPlan.step_rows;
   static constexpr int kStages = kPlan.stages;
+  static constexpr int kScoreGradStages = kPlan.score_grad_stages;
+  static constexpr int kPieceColumns = kPlan.piece_columns;
   static constexpr int kSumSlots = kPlan.sum_slots;
   static constexpr bool kKeysInRegisters = kPlan.keys_in_registers;
+  static constexpr bool kValuesInRegisters = kPlan.values_in_registers;
   static constexpr bool kStartsBoth = kPlan.starts_both;
+  static constexpr bool kHasEarlyRing = kPlan.has_early_ring;
+  static constexpr bool kOverlapsSteps = kPlan.overlaps_steps;
 
   static constexpr bool kTakesNotes = Mask::kIsListed || Score::kReadsPair;
   static constexpr int kKeys = kBackwardKeys;
   static constexpr int kSteps = kQueryTileRows / kStepRows;
-  /// dQ is made, staged and summed in pieces one panel wide.
-  static constexpr int kPieces = ceil_div(kHeadDim, kPanelColumns);
+  static constexpr int kVisitsInFlight = ceil_div(kStages - 1, kSteps) + 1;
+  static constexpr int kPieces = ceil_div(kHeadDim, kPieceColumns);
+  using Sums = backward::SumPiece<kPieceColumns>;
+  using Route = backward::SumRoute<Sums, kPieces, kSumSlots>;
 
-  static constexpr int kKeyRegisters = 208;
-  static constexpr int kQueryRegisters = 64;
+  static constexpr int kKeyRegisters = kPieceColumns > 64 ? 200 : 208;
+  static constexpr int kQueryRegisters = kPieceColumns > 64 ? 80 : 64;
   static constexpr int kProducerRegisters = 32;
 };
 
@@ -40,7 +47,8 @@ namespace backward {
 /// One tile of keys for one head of the schedule. A negative number of visits ends the block.
 template <class Traits>
 struct Work : KeyTile<Traits> {
-  u32 handed_on_before;  // by this block, in its earlier items
+  u32 visits_before;  // in this block's earlier items
+  int first_visit;    // from which the roles go round; below, "first" means visit 0
 
   int query_rows;  // to write, from row 0 of the sequence
   int real_query_rows;
@@ -48,7 +56,7 @@ struct Work : KeyTile<Traits> {
   RowCoordinates keys;
 
   QueryTileStats* stats;           // of the first visit
-  SumPiece* sums;                  // of the first visit; those of each later one lie before it
+  Traits::Sums* sums;              // of the first visit; those of each later one lie before it
   const SelectionTile* selection;  // of the first visit
   u16* dq;                         // of row 0 of the first head
 
@@ -82,16 +90,17 @@ struct SharedPlan : BiasStages<Traits> {
   Tile<kKeysForDk, Traits::kValueDim> v;
   Tile<Traits::kStepRows, Traits::kHeadDim> q[Traits::kStages];
   Tile<Traits::kStepRows, Traits::kValueDim> dout[Traits::kStages];
-  Tile<kKeysForDk, kQueryTileRows> score_grads[kScoreGradStages];  // dSᵀ
-  SumRoute<Traits::kPieces, Traits::kSumSlots> sum_route;
-  QueryTileStats stats[Traits::kStages];
+  Tile<kKeysForDk, kQueryTileRows> score_grads[Traits::kScoreGradStages];  // dSᵀ
+  Traits::Route sum_route;
+  QueryTileStats stats[Traits::kVisitsInFlight];  // loaded with the first step of a visit
   alignas(16) u16
       selected[Traits::kStages][Traits::kStepRows / 32][Traits::Mask::kHasBits ? 2 * kWarpgroupThreads : 1];
 
   Ring<1> k_ring;
   Ring<1> v_ring;
   Ring<Traits::kStages> query_ring;
-  Ring<kScoreGradStages> score_grad_ring;
+  Ring<Traits::kHasEarlyRing ? Traits::kStages : 1> early_ring;  // for dO
+  Ring<Traits::kScoreGradStages> score_grad_ring;
   Mailbox<Work<Traits>, 3> work;
   StepNote notes[Traits::kStages];
 };
@@ -101,7 +110,7 @@ __device__ inline Visit visit_of(const FlashBackwardParams& params, u32 visit) {
 }
 
 template <class Traits>
-__device__ SumPiece* sums_of_visit(const FlashBackwardParams& params, const Work<Traits>& work, int visit) {
+__device__ auto* sums_of_visit(const FlashBackwardParams& params, const Work<Traits>& work, int visit) {
   const int tile = visit_of(params, visit).tile;
   const int skipped = (work.walk.tiles_down(tile) - tile) * params.heads_per_item;
   return work.sums - i64{visit + skipped} * Traits::kPieces;

@@ -1,8 +1,11 @@
-// The two ways in which a visit's partial sum of dQ reaches the fp32 accumulation buffer in global memory.
+// The two ways between the query warpgroup and the fp32 accumulation buffer of dQ in global memory.
 //
-// The visits that a block hands on are numbered as turns, and turn t belongs to writer t mod kSumWriters. The
-// query warpgroup calls `put` for each piece. The writer calls `transfer` once the sum may be changed, and
-// that returns when the partial sum is in. A fresh one is stored, not added.
+// A block's visits are numbered as turns, and turn t belongs to writer t mod kSumWriters. If the visit hands
+// its partial sum on, the query warpgroup calls `put` for each piece. The writer calls `deposit` once the sum
+// may be changed, and that returns when the partial sum is in. A fresh one is stored, not added.
+//
+// If the visit ends the sum, the writer calls `fetch` once all other partial sums are in, and the query
+// warpgroup calls `take` for each piece. A fresh sum is zero.
 #pragma once
 
 #include "arch/sm90/tma.cuh"
@@ -10,97 +13,146 @@
 
 namespace foveal::hopper::backward {
 
-using Piece = Accumulator<kPanelColumns>;
-
-/// 64x64 sums in the order of the registers that hold them: four at a time, thread by thread.
+/// 64 rows of sums in the order of the registers that hold them: four at a time, thread by thread.
+template <int kColumns>
 struct alignas(128) SumPiece {
+  using Piece = Accumulator<kColumns>;
   static constexpr int kQuads = Piece::kSize / 4;
   float4 quads[kQuads][kWarpgroupThreads];
 
-  /// Calls `use(quad in memory, quad of the piece)` for this thread's part.
-  template <class Use>
-  __device__ void pair_with(const Piece& piece, Use use) {
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      use(quads[i][threadIdx.x % kWarpgroupThreads],
-          float4{piece[4 * i], piece[4 * i + 1], piece[4 * i + 2], piece[4 * i + 3]});
-    }
+  static __device__ auto& own(auto& of_threads) { return of_threads[threadIdx.x % kWarpgroupThreads]; }
+  static __device__ float4 quad(const Piece& piece, int i) {
+    return {piece[4 * i], piece[4 * i + 1], piece[4 * i + 2], piece[4 * i + 3]};
+  }
+  static __device__ void set_quad(Piece& piece, int i, float4 quad) {
+    piece[4 * i] = quad.x, piece[4 * i + 1] = quad.y, piece[4 * i + 2] = quad.z, piece[4 * i + 3] = quad.w;
   }
 
   /// Reads what other blocks have written.
   __device__ void load(Piece& piece, bool is_fresh) const {
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 quad = is_fresh ? float4{} : __ldcg(&quads[i][threadIdx.x % kWarpgroupThreads]);
-      piece[4 * i] = quad.x, piece[4 * i + 1] = quad.y, piece[4 * i + 2] = quad.z, piece[4 * i + 3] = quad.w;
-    }
+    for (int i = 0; i < kQuads; ++i) set_quad(piece, i, is_fresh ? float4{} : __ldcg(&own(quads[i])));
   }
 
-  /// Spares L2 the writing of a dead sum to device memory. Each lane drops a line that its warp has loaded.
+  /// Spares L2 the writing of a dead sum to device memory. Each lane drops lines that its warp has loaded.
   __device__ void discard() {
     const u32 thread = thread_index_anew() % kWarpgroupThreads;
-    asm volatile("discard.global.L2 [%0], 128;" ::"l"(&quads[thread % kQuads][thread / kQuads * kQuads])
-                 : "memory");
+#pragma unroll
+    for (u32 first = 0; first < kQuads; first += 8) {
+      const u32 quad = first + thread % 8;
+      if (quad < kQuads)
+        asm volatile("discard.global.L2 [%0], 128;" ::"l"(&quads[quad][thread / 8 * 8]) : "memory");
+    }
   }
 };
 
 /// Through `kSlots` pieces of shared memory and TMA, which is the faster way.
-template <int kPieces, int kSlots>
+template <class Sums, int kPieces, int kSlots>
 class SumRoute {
  public:
+  /// What a role remembers of the barriers that only some turns use: a bit for each writer.
+  using Phases = u32;
+
   __device__ void init() {
-    ring_.init(1, 1);
-    for (auto& pieces : staged_) {
-      for (Barrier& barrier : pieces) barrier.init(4);
+    for (int use = 0; use < kUses; ++use) {
+      Barriers& barriers = barriers_[use];
+      barriers.vacated.init(kWarps);
+      barriers.staged.init(kWarps);
+      barriers.fetched.init(1);
+      if (use < kSlots) barriers.vacated.arrive_for(kWarps);
     }
   }
 
-  __device__ void put(u32 turn, int piece, const Piece& partial, SumPiece*, bool) {
-    const u32 use = turn * kPieces + piece;
-    ring_.wait_free(use);
-    slots_[ring_.stage(use)].pair_with(partial, [](float4& slot, float4 quad) { slot = quad; });
+  __device__ void put(u32 turn, int piece, const Sums::Piece& partial, Sums*, bool) {
+    Barriers& barriers = of(turn, piece);
+    Sums& to = slot(turn, piece);
+    barriers.vacated.wait(turn / kSumWriters);
+#pragma unroll
+    for (int i = 0; i < Sums::kQuads; ++i) Sums::own(to.quads[i]) = Sums::quad(partial, i);
     fence_shared_for_async();
     __syncwarp();
-    staged_[turn % kSumWriters][piece].arrive_as_warp();
+    barriers.staged.arrive_as_warp();
   }
 
-  __device__ void transfer(u32 turn, SumPiece* sum, bool is_fresh) {
+  __device__ void deposit(u32 turn, Sums* sum, bool is_fresh, Phases& phases) {
     fence_global_for_async();
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
-      const u32 use = turn * kPieces + piece;
-      const SumPiece* slot = &slots_[ring_.stage(use)];
-      staged_[turn % kSumWriters][piece].wait(turn / kSumWriters);
+      const Sums* from = &slot(turn, piece);
+      Barrier& vacated = next_in_slot(turn, piece).vacated;
+      of(turn, piece).staged.wait(phases);
       if (is_fresh) {
-        store_bytes(sum + piece, slot, sizeof(SumPiece));
+        store_bytes(sum + piece, from, sizeof(Sums));
       } else {
-        add_floats(sum + piece, slot, sizeof(SumPiece));
+        add_floats(sum + piece, from, sizeof(Sums));
       }
       commit_stores();
       wait_stores_read();
-      ring_.released(use).arrive();
+      vacated.arrive_for(kWarps);
     }
+    phases ^= 1;
     wait_stores_done();
     fence_global_for_async();
   }
 
- private:
-  static_assert(kSlots <= kSumWriters * kPieces, "a writer could miss a phase");
+  __device__ void fetch(u32 turn, const Sums* sum, bool is_fresh) {
+    fence_global_for_async();
+#pragma unroll 1
+    for (int piece = 0; piece < kPieces; ++piece) {
+      Barriers& barriers = of(turn, piece);
+      barriers.vacated.wait(turn / kSumWriters);
+      barriers.fetched.arrive_expecting(is_fresh ? 0 : sizeof(Sums));
+      if (!is_fresh) load_bytes(&slot(turn, piece), barriers.fetched, sum + piece, sizeof(Sums));
+    }
+  }
 
-  SumPiece slots_[kSlots];
-  Ring<kSlots> ring_;  // for its releases; a writer sees too few of its phases to follow the fills
-  Barrier staged_[kSumWriters][kPieces];
+  __device__ void take(u32 turn, int piece, Sums::Piece& total, const Sums*, bool is_fresh, Phases& phases) {
+    of(turn, piece).fetched.wait(phases >> turn % kSumWriters);
+#pragma unroll
+    for (int i = 0; i < Sums::kQuads; ++i)
+      Sums::set_quad(total, i, is_fresh ? float4{} : Sums::own(slot(turn, piece).quads[i]));
+    fence_shared_for_async();  // Without it, the next fetch does overtake these reads.
+    __syncwarp();
+    next_in_slot(turn, piece).vacated.arrive_as_warp();
+    if (piece == kPieces - 1) phases ^= 1 << turn % kSumWriters;
+  }
+
+ private:
+  static constexpr int kWarps = kWarpgroupThreads / 32;
+  static constexpr int kUses = kSumWriters * kPieces;  // of a slot, in a round of the writers
+  static_assert(kSlots <= kUses, "a writer could miss a phase");
+
+  /// They belong to a writer's piece and not to a slot, of whose phases a writer would see too few.
+  struct Barriers {
+    Barrier vacated;
+    Barrier staged;
+    Barrier fetched;
+  };
+
+  __device__ Sums& slot(u32 turn, u32 piece) { return slots_[(turn * kPieces + piece) % kSlots]; }
+  __device__ Barriers& of(u32 turn, u32 piece) { return barriers_[turn % kSumWriters * kPieces + piece]; }
+  __device__ Barriers& next_in_slot(u32 turn, u32 piece) {
+    return barriers_[(turn * kPieces + piece + kSlots) % kUses];
+  }
+
+  Sums slots_[kSlots];
+  Barriers barriers_[kUses];
 };
 
 /// Straight from the registers, where shared memory has no room.
-template <int kPieces>
-class SumRoute<kPieces, 0> {
+template <class Sums, int kPieces>
+class SumRoute<Sums, kPieces, 0> {
  public:
+  struct Phases {};
+
   __device__ void init() { permits_.init(1, 4); }
 
-  __device__ void put(u32 turn, int piece, const Piece& partial, SumPiece* sum, bool is_fresh) {
+  __device__ void put(u32 turn, int piece, const Sums::Piece& partial, Sums* sum, bool is_fresh) {
     if (piece == 0) permits_.wait_filled(turn);
-    sum[piece].pair_with(partial, [&](float4& total, float4 quad) {
+#pragma unroll
+    for (int i = 0; i < Sums::kQuads; ++i) {
+      float4& total = Sums::own(sum[piece].quads[i]);
+      const float4 quad = Sums::quad(partial, i);
       if (is_fresh) {
         __stcg(&total, quad);
       } else {
@@ -108,14 +160,25 @@ class SumRoute<kPieces, 0> {
                      "f"(quad.z), "f"(quad.w)
                      : "memory");
       }
-    });
+    }
     __syncwarp();
     if (piece == kPieces - 1) permits_.release(turn);
   }
 
-  __device__ void transfer(u32 turn, SumPiece*, bool) {
+  __device__ void deposit(u32 turn, Sums* sum, bool is_fresh, Phases&) { fetch(turn, sum, is_fresh); }
+
+  __device__ void fetch(u32 turn, const Sums*, bool) {
     permits_.filled(turn).arrive();
     permits_.released(turn).wait(turn / kSumWriters);
+  }
+
+  __device__ void take(u32 turn, int piece, Sums::Piece& total, const Sums* sum, bool is_fresh, Phases&) {
+    if (piece == 0) {
+      permits_.wait_filled(turn);
+      __syncwarp();
+      permits_.release(turn);
+    }
+    sum[piece].load(total, is_fresh);
   }
 
  private:

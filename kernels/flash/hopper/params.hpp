@@ -14,8 +14,6 @@ using FlashBackwardParams = foveal::FlashBackwardParams<TensorMap>;
 inline constexpr int kBackwardKeys = 128;
 /// The warps that add into the dQ sums.
 inline constexpr int kSumWriters = 3;
-/// The tiles of dS that can wait for the GEMM of dQ.
-inline constexpr int kScoreGradStages = 2;
 inline constexpr int kBackwardThreads = 4 * kWarpgroupThreads;
 /// For wide heads: a loader, a scorer and two summers.
 inline constexpr int kWideThreads = 4 * kWarpgroupThreads;
@@ -30,7 +28,10 @@ struct FlashForwardPlan {
   int warpgroups;  // that compute, with 64 queries each
   int tile_keys;
   int stages;
+  int query_stages;
   bool queries_in_registers;
+  /// Whether a warpgroup passes over the tiles of keys that none of its own queries sees.
+  bool skips_tiles;
 
   constexpr int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
 };
@@ -44,11 +45,19 @@ struct FlashBackwardPlan {
   bool makes_dk_dq;
   int step_rows;  // the queries of one step: a tile, or half of one
   int stages;
-  int sum_slots;  // pieces of dQ that can wait in shared memory
+  int score_grad_stages;  // tiles of dS that can wait for the GEMM of dQ
+  int piece_columns;      // dQ is made, staged and summed in pieces this wide: a panel, or all of it
+  int sum_slots;          // pieces that can wait in shared memory
   bool keys_in_registers;
+  bool values_in_registers;
   /// Whether there are registers to start dP together with S. Otherwise dP takes over the accumulator of S,
   /// once the exponents have moved out of it, and runs under the exponentials.
   bool starts_both;
+  /// The pass without dV needs dO only for dP. Whether that comes first and dO has a ring of its own, so that
+  /// the next tile can be loaded during the rest of the step.
+  bool has_early_ring;
+  /// Whether a step's first GEMMs start while the last of the step before still runs.
+  bool overlaps_steps;
 };
 
 }  // namespace foveal::hopper

@@ -18,6 +18,8 @@ using ops::FlashAttentionProblem;
 // Without determinism, a partial sum of dQ may overtake so many earlier ones. That hides the wait for the one
 // before.
 constexpr int kOrderSlack = 4;
+// With so many items for each CTA, drawing them in batches does little harm to the balance.
+constexpr int kManyRounds = 16;
 
 int blocks_for(const Target& target, bool is_persistent, int items) {
   return is_persistent ? std::min(items, target.persistent_blocks()) : items;
@@ -60,18 +62,65 @@ FlashForwardParams<Input> forward_params(const Target& target, const FlashAttent
   };
 }
 
-/// Whether the CTAs of a backward would evict one another's tiles of Q, dO and dQ from L2.
+/// The mean length of the sequences in Q or K.
+std::int64_t mean_length(const FlashAttentionProblem& problem, const TensorView& tensor) {
+  const std::int64_t sequences = problem.packed ? problem.packed->cu_seqlens_k.size(0) - 1 : 1;
+  return tensor.size(1) / std::max<std::int64_t>(sequences, 1);
+}
+
+std::int64_t window_of(const FlashAttentionProblem& problem) {
+  return problem.window_left + problem.window_right;
+}
+
+bool has_short_items(const FlashAttentionProblem& problem) {
+  constexpr int kFewKeys = 512;
+  return std::min(mean_length(problem, problem.k), window_of(problem)) <= kFewKeys;
+}
+
+/// The channels of Q and dO that an item of the backward reads for one query.
+std::int64_t item_channels(const FlashAttentionProblem& problem, int heads) {
+  return heads * (problem.q.size(3) + problem.v.size(3));
+}
+
+/// How many columns of the schedule a backward must interleave to align its visits, or 0 if it should not.
 ///
 /// Under a window, each tile of keys begins two tiles of queries after its neighbour. So a tile is used again
-/// only after every CTA has made two visits for each of its `heads`. A narrow window has too little reuse to
-/// repay a second pass.
+/// only after every CTA has made two visits for each of its `heads`, which soon outgrows L2. Aligned items
+/// reach it together. But each must then start a little after its neighbour, whose sums it needs, and items
+/// of other columns have to fill that gap.
+int columns_to_align(const FlashAttentionProblem& problem, int heads, int multiprocessors) {
+  constexpr int kChannelsInL2 = 256;
+  constexpr std::int64_t kGap = 128;  // in channels of a visit: about a microsecond
+  const std::int64_t channels = item_channels(problem, heads);
+  if (problem.mask || window_of(problem) >= mean_length(problem, problem.k) || channels <= kChannelsInL2)
+    return 0;
+  const std::int64_t item = (window_of(problem) / kQueryTileRows + 3) * channels;
+  const std::int64_t needed = ceil_div(kGap * multiprocessors, item);
+  const std::int64_t columns = problem.q.size(0) * problem.q.size(2) / heads;
+  // The further L2 is outgrown, the more waiting it is worth.
+  const std::int64_t least = channels > 2 * kChannelsInL2 ? needed - 1 : 2 * needed;
+  return columns < least ? 0 : static_cast<int>(std::min(2 * needed, columns));
+}
+
+/// Whether the CTAs of a backward that is not aligned would evict one another's tiles of Q, dO and dQ from
+/// L2. A narrow window has too little reuse to repay a second pass.
 bool outgrows_l2(const FlashAttentionProblem& problem, int heads) {
   constexpr int kNarrowWindow = 384;
   constexpr int kTooManyChannels = 1024;
-  const std::int64_t sequences = problem.packed ? problem.packed->cu_seqlens_k.size(0) - 1 : 1;
-  const std::int64_t window = problem.window_left + problem.window_right;
-  return window > kNarrowWindow && window < problem.k.size(1) / sequences &&
-         heads * (problem.q.size(3) + problem.v.size(3)) >= kTooManyChannels;
+  return window_of(problem) > kNarrowWindow && window_of(problem) < mean_length(problem, problem.k) &&
+         item_channels(problem, heads) >= kTooManyChannels;
+}
+
+/// Whether items drift so far apart that they share little in L2, and are so long that a second pass for dK
+/// and dV costs less than that.
+bool is_long_and_wide(const FlashAttentionProblem& problem, int heads) {
+  constexpr int kManyHeads = 8;
+  constexpr int kManyChannels = 2048;
+  constexpr int kManyVisits = 512;
+  const std::int64_t queries = mean_length(problem, problem.q);
+  const std::int64_t visits = (std::min(queries / 2, window_of(problem)) / kQueryTileRows + 2) * heads;
+  return !problem.mask && heads >= kManyHeads && item_channels(problem, heads) >= kManyChannels &&
+         visits >= kManyVisits;
 }
 
 /// Into how many work items the query heads of one key head are divided. One is best, since dK and dV then
@@ -86,8 +135,10 @@ int items_per_key_head(const FlashAttentionProblem& problem, const FlashBackward
   const bool is_graded = !problem.packed && problem.window_right == 0;
   const int enough = is_graded ? 7 * multiprocessors / 4 : 3 * multiprocessors;
   const auto suits = [&](int parts) {
-    return group % parts == 0 && items * parts >= enough &&
-           !(plan.is_bound_by_l2 && outgrows_l2(problem, group / parts));
+    if (group % parts != 0 || items * parts < enough) return false;
+    if (plan.can_align && is_long_and_wide(problem, group / parts)) return false;
+    if (plan.can_align && columns_to_align(problem, group / parts, multiprocessors) > 0) return true;
+    return !(plan.is_bound_by_l2 && outgrows_l2(problem, group / parts));
   };
   int parts = 1;
   while (parts < group && !suits(parts)) ++parts;
@@ -200,6 +251,10 @@ class Backward {
         {.blocks = blocks, .threads = kPrepareThreads}, &params);
   }
 
+  int aligned_columns() const {
+    return plan_.can_align ? columns_to_align(inputs_, heads_ / key_heads_ / parts_, multiprocessors_) : 0;
+  }
+
   Schedule schedule() const {
     // More heads in a group put more time between the items of one head, which have to wait for one another.
     // Narrow heads need that, and leave room for it in L2.
@@ -207,12 +262,16 @@ class Backward {
     // Items of one head share Q, dO and the sums in L2 only if they start together. Causal items of single
     // heads end so close together that they do anyway.
     const bool starts_apart = heads_ > key_heads_ || inputs_.window_right > 0;
+    const int aligned_tiles = static_cast<int>(std::min<std::int64_t>(
+        aligned_columns() * ceil_div<std::int64_t>(mean_length(inputs_, inputs_.k), plan_.tile_keys),
+        key_items_));
     return {.ticket = tickets_.data_as<int>(),
             .heads = key_heads_ * parts_,
-            .group_tiles = (is_narrow && problem_.deterministic ? 4 : 2) * multiprocessors_,
-            .last_group_tiles = 4 * multiprocessors_,
+            .group_tiles =
+                std::max((is_narrow && problem_.deterministic ? 4 : 2) * multiprocessors_, aligned_tiles),
+            .last_group_tiles = std::max(4 * multiprocessors_, aligned_tiles),
             .group_multiple = 1,
-            .run = starts_apart ? 4 : 1};
+            .run = starts_apart && aligned_tiles == 0 ? 4 : 1};
   }
 
   float softmax_scale() const { return inputs_.scores.scale() * variant_.dropout.factor; }
@@ -243,6 +302,7 @@ class Backward {
         .value_dim = size(inputs_.v, 3),
         .writes_partials = parts_ > 1,
         .order_slack = problem_.deterministic ? 0 : kOrderSlack,
+        .aligns_visits = aligned_columns() > 0,
         .lists = mask_.lists(),
         .variant = variant_,
     };
@@ -346,6 +406,7 @@ void flash_forward(const Context& context, const Target& target, const FlashAtte
   FlashForwardParams<Input> params = forward_params(target, problem, layout.sequences(), mask,
                                                     ticket.data_as<int>(), plan.make_input, plan.tile_keys);
   if (kernel.stages_bias) params.bias = bias_input(problem, plan.make_input, kernel.query_rows);
+  if (items >= kManyRounds * blocks && has_short_items(problem)) params.schedule.batch = 2;
   runtime::launch(context, device, kernel.spec, {blocks, kernel.threads, kernel.shared_bytes}, &params);
 }
 

@@ -42,6 +42,8 @@ struct FlashBackwardLaunches {
   std::optional<FlashKernel> finish;
   /// Whether the passes are fast enough that misses in L2 cost more than summing dK and dV in parts.
   bool is_bound_by_l2 = false;
+  /// Whether the passes heed `aligns_visits`.
+  bool can_align = false;
   /// Makes dQ by tiles of queries, if the other passes do not. There is then no accumulation buffer.
   std::optional<FlashKernel> query_pass;
   ScoreSumKernel score_sums = kPortableScoreSums;

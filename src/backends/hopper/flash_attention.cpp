@@ -61,19 +61,27 @@ FlashVariant variant_of(const auto& problem) {
   return variant;
 }
 
+/// Whether its policies take registers that plain attention leaves free.
+bool needs_registers(const FlashVariant& variant) { return variant.score_registers > 0 || variant.has_bits; }
+
 FlashForwardPlan forward_plan(const FlashVariant& variant) {
   FlashForwardPlan plan = {.head_dim = variant.head_dim,
                            .value_dim = variant.value_dim,
                            .warpgroups = 2,
                            .tile_keys = 128,
-                           .stages = 2};
+                           .stages = 2,
+                           .query_stages = 1};
 
   // Narrow heads are bound by the softmax, which a third warpgroup hides better. That leaves no register to
   // spare, and a mask's lists are for two.
-  if (plan.head_dim <= 64 && plan.value_dim <= 64 && !variant.is_listed &&
+  const int width = std::max(plan.head_dim, plan.value_dim);
+  if (width <= (needs_registers(variant) ? 64 : 96) && !variant.is_listed &&
       !gpu::reads_pairs(variant.problem)) {
     plan.warpgroups = 3;
-    if (variant.score_registers > 0 || variant.has_bits) plan.tile_keys = 96;
+    plan.skips_tiles = true;
+    if (needs_registers(variant) || plan.value_dim > 64) plan.tile_keys = 96;
+    plan.query_stages = 2;
+    if (width <= 64) plan.stages = 4;
     return plan;
   }
 
@@ -97,15 +105,17 @@ struct BackwardBuffers {
   int step_rows;
   int stages;
   int sum_slots;
+  int score_grad_stages = 2;
 };
 
 // From the best to the smallest. A slot that lets the query warpgroup run on is worth more than a third
-// stage.
-constexpr std::array<BackwardBuffers, 10> kBackwardBuffers = {{{64, 4, 3},
+// stage. A single stage is for the widest heads, whose steps of 32 are bound by shared memory.
+constexpr std::array<BackwardBuffers, 11> kBackwardBuffers = {{{64, 4, 3},
                                                                {64, 3, 3},
                                                                {64, 2, 4},
                                                                {64, 2, 3},
                                                                {64, 2, 2},
+                                                               {64, 1, 1, 1},
                                                                {32, 4, 3},
                                                                {32, 4, 2},
                                                                {32, 3, 2},
@@ -120,6 +130,13 @@ int step_registers(const FlashVariant& variant, int rows, bool starts_both) {
   return (variant.has_slope ? 3 : 2) * sum_registers(rows) + (starts_both ? operand_registers(rows) + 8 : 0);
 }
 
+/// dQ is one piece if the query warpgroup has the registers. For more than a panel, it takes some of the
+/// others'.
+int piece_columns(const FlashVariant& variant) {
+  const int widest = variant.value_dim <= 96 && !needs_registers(variant) ? 96 : kPanelColumns;
+  return variant.head_dim <= widest ? variant.head_dim : kPanelColumns;
+}
+
 /// The pass that makes dK and dQ.
 FlashBackwardPlan main_pass(const FlashVariant& variant, bool makes_dv) {
   const int spare =
@@ -127,30 +144,38 @@ FlashBackwardPlan main_pass(const FlashVariant& variant, bool makes_dv) {
   const auto pair_bytes = [&](int rows) {
     return tile_bytes(rows, variant.head_dim) + tile_bytes(rows, variant.value_dim);
   };
+  const int columns = piece_columns(variant);
+  const bool is_plain = !needs_registers(variant);
   const auto fits = [&](const BackwardBuffers& buffers) {
-    constexpr int kScoreGradBytes = kScoreGradStages * tile_bytes(kBackwardKeys, kQueryTileRows);
-    constexpr int kSumBytes = kQueryTileRows * kPanelColumns * 4;
+    constexpr int kScoreGradBytes = tile_bytes(kBackwardKeys, kQueryTileRows);
+    if (buffers.stages == 1 && (makes_dv || !is_plain || variant.head_dim <= 192)) return false;
     const int bias_bytes = variant.stages_bias ? tile_bytes(buffers.step_rows, kBackwardKeys) : 0;
-    const int bytes = pair_bytes(kBackwardKeys) +
-                      buffers.stages * (pair_bytes(buffers.step_rows) + bias_bytes) + kScoreGradBytes +
-                      buffers.sum_slots * kSumBytes;
+    const int bytes =
+        pair_bytes(kBackwardKeys) + buffers.stages * (pair_bytes(buffers.step_rows) + bias_bytes) +
+        buffers.score_grad_stages * kScoreGradBytes + buffers.sum_slots * kQueryTileRows * columns * 4;
     // The bookkeeping has room for the bits of 64 queries.
     const int selection_bytes = variant.has_bits && buffers.stages * buffers.step_rows > 64 ? 4096 : 0;
-    const bool can_fill_slots = buffers.sum_slots <= kSumWriters * ceil_div(variant.head_dim, kPanelColumns);
+    const bool can_fill_slots = buffers.sum_slots <= kSumWriters * ceil_div(variant.head_dim, columns);
     return bytes + selection_bytes <= kTileBudget && can_fill_slots &&
            step_registers(variant, buffers.step_rows, false) <= spare;
   };
   const BackwardBuffers buffers = *std::find_if(kBackwardBuffers.begin(), kBackwardBuffers.end() - 1, fits);
   const int left = spare - step_registers(variant, buffers.step_rows, true);
-  return {.head_dim = variant.head_dim,
-          .value_dim = variant.value_dim,
-          .makes_dv = makes_dv,
-          .makes_dk_dq = true,
-          .step_rows = buffers.step_rows,
-          .stages = buffers.stages,
-          .sum_slots = buffers.sum_slots,
-          .keys_in_registers = left >= operand_registers(variant.head_dim + variant.value_dim),
-          .starts_both = left >= 0};
+  return {
+      .head_dim = variant.head_dim,
+      .value_dim = variant.value_dim,
+      .makes_dv = makes_dv,
+      .makes_dk_dq = true,
+      .step_rows = buffers.step_rows,
+      .stages = buffers.stages,
+      .score_grad_stages = buffers.score_grad_stages,
+      .piece_columns = columns,
+      .sum_slots = buffers.sum_slots,
+      .keys_in_registers = left >= operand_registers(variant.head_dim + (is_plain ? 0 : variant.value_dim)),
+      .values_in_registers = left >= operand_registers(variant.head_dim + variant.value_dim),
+      .starts_both = left >= 0,
+      .has_early_ring = buffers.stages == 1,
+      .overlaps_steps = is_plain && variant.head_dim <= 64 && variant.value_dim <= 64};
 }
 
 gpu::FlashKernel backward_kernel(const FlashVariant& variant, const FlashBackwardPlan& plan) {
@@ -158,8 +183,11 @@ gpu::FlashKernel backward_kernel(const FlashVariant& variant, const FlashBackwar
       "foveal::hopper::FlashBackwardPlan", Named{"head_dim", plan.head_dim},
       Named{"value_dim", plan.value_dim}, Named{"makes_dv", plan.makes_dv},
       Named{"makes_dk_dq", plan.makes_dk_dq}, Named{"step_rows", plan.step_rows},
-      Named{"stages", plan.stages}, Named{"sum_slots", plan.sum_slots},
-      Named{"keys_in_registers", plan.keys_in_registers}, Named{"starts_both", plan.starts_both});
+      Named{"stages", plan.stages}, Named{"score_grad_stages", plan.score_grad_stages},
+      Named{"piece_columns", plan.piece_columns}, Named{"sum_slots", plan.sum_slots},
+      Named{"keys_in_registers", plan.keys_in_registers},
+      Named{"values_in_registers", plan.values_in_registers}, Named{"starts_both", plan.starts_both},
+      Named{"has_early_ring", plan.has_early_ring}, Named{"overlaps_steps", plan.overlaps_steps});
   return {.spec = {"flash/hopper/backward.cuh", variant.kernel("foveal::hopper::flash_backward", fields)},
           .threads = kBackwardThreads,
           .shared_bytes = kMaxSharedBytes,
@@ -174,11 +202,12 @@ gpu::FlashForwardLaunches<TensorMap> plan_flash_forward(const Target& /*target*/
   if (gpu::has_wide_heads(problem)) return kWideKernel.forward(problem);
   const FlashVariant variant = variant_of(problem);
   const FlashForwardPlan plan = forward_plan(variant);
-  const std::string fields =
-      gpu::initialise("foveal::hopper::FlashForwardPlan", Named{"head_dim", plan.head_dim},
-                      Named{"value_dim", plan.value_dim}, Named{"warpgroups", plan.warpgroups},
-                      Named{"tile_keys", plan.tile_keys}, Named{"stages", plan.stages},
-                      Named{"queries_in_registers", plan.queries_in_registers});
+  const std::string fields = gpu::initialise(
+      "foveal::hopper::FlashForwardPlan", Named{"head_dim", plan.head_dim},
+      Named{"value_dim", plan.value_dim}, Named{"warpgroups", plan.warpgroups},
+      Named{"tile_keys", plan.tile_keys}, Named{"stages", plan.stages},
+      Named{"query_stages", plan.query_stages}, Named{"queries_in_registers", plan.queries_in_registers},
+      Named{"skips_tiles", plan.skips_tiles});
   return {.kernel = {.spec = {"flash/hopper/forward.cuh",
                               variant.kernel("foveal::hopper::flash_forward", fields)},
                      .threads = plan.threads(),
@@ -198,16 +227,19 @@ gpu::FlashBackwardLaunches<TensorMap> plan_flash_backward(const Target& /*target
     return launches;
   }
   const FlashVariant variant = variant_of(problem);
-  gpu::FlashBackwardLaunches<TensorMap> launches = {.tile_keys = kBackwardKeys,
-                                                    .sum_columns = round_up(variant.head_dim, kPanelColumns),
-                                                    .is_persistent = true,
-                                                    .make_input = bounded_map,
-                                                    .is_bound_by_l2 = true,
-                                                    .score_sums = kScoreSums};
+  gpu::FlashBackwardLaunches<TensorMap> launches = {
+      .tile_keys = kBackwardKeys,
+      .sum_columns = round_up(variant.head_dim, piece_columns(variant)),
+      .is_persistent = true,
+      .make_input = bounded_map,
+      .is_bound_by_l2 = true,
+      .can_align = true,
+      .score_sums = kScoreSums};
   if (variant.is_listed && !problem.deterministic) {
     launches.finish = {
         .spec = {"flash/hopper/finish.cuh", gpu::instantiate("foveal::hopper::flash_finish", variant.dtype,
-                                                             Named{"head_dim", launches.sum_columns})},
+                                                             Named{"head_dim", launches.sum_columns},
+                                                             Named{"piece_columns", piece_columns(variant)})},
         .threads = kWarpgroupThreads};
   }
   const bool takes_one_pass =
@@ -218,7 +250,9 @@ gpu::FlashBackwardLaunches<TensorMap> plan_flash_backward(const Target& /*target
                                                         .value_dim = variant.value_dim,
                                                         .makes_dv = true,
                                                         .step_rows = 64,
-                                                        .stages = 2}));
+                                                        .stages = 2,
+                                                        .score_grad_stages = 1,
+                                                        .piece_columns = kPanelColumns}));
   }
   launches.passes.push_back(backward_kernel(variant, main_pass(variant, takes_one_pass)));
   return launches;

@@ -1,5 +1,6 @@
 """Which GPU back end runs. The rest of the suite tests the one that FOVEAL_GPU_BACKEND selects."""
 
+import re
 from contextlib import contextmanager
 from functools import partial
 
@@ -86,14 +87,19 @@ def test_a_margin_changes_no_bit(device, kind):
             assert_identical(case.run(), expected)
 
 
-def test_a_margin_shrinks_the_grid(gpu, monkeypatch, capfd):
-    q, properties = random(1, 2048, 16, 64, device=gpu), runtime.info().devices[0]
-    if runtime.gpu_backend(properties.compute_capability) != "hopper":
-        pytest.skip("only Hopper's flash kernels are persistent")
+def test_a_margin_shrinks_the_grids(device, monkeypatch, capfd):
+    biased = dense(device, 150, 150, deterministic=True)
+    biased.inputs["bias"] = random(2, 4, 150, 150, device=device)
+    cases = biased, sparse(device, 70, 220, 8, deterministic=True)
+    expected = [case.run() for case in cases]
     monkeypatch.setenv("FOVEAL_LOG", "1")
-    with margin(8):
-        foveal.flash_attn_func(q, q, q)
-    assert f" on {properties.multiprocessors - 8} CTAs" in capfd.readouterr().err
+    with margin(1000):
+        for case, results in zip(cases, expected, strict=True):
+            assert_identical(case.run(), results)
+    grids = dict(re.findall(r"(\w+)<.* on (\d+) CTAs", log := capfd.readouterr().err))
+    if "the hopper back end" in log:
+        persistent = "flash_forward", "flash_backward", "score_sums", "key_sums_by_tma", "order_visits"
+        assert {name: grids[name] for name in persistent} == dict.fromkeys(persistent, "1")
 
 
 def test_a_margin_is_a_count():

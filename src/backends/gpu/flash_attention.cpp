@@ -189,7 +189,8 @@ class Backward {
     score_grads_.find_lse_remainders(stats_.data_as<QueryTileStats>());
     run_passes();
     if (plan_.query_pass) run_query_pass(*plan_.query_pass, *query_pass_mask_);
-    score_grads_.run(stats_.data_as<QueryTileStats>(), plan_.score_sums, plan_.make_input, multiprocessors_);
+    score_grads_.run(stats_.data_as<QueryTileStats>(), plan_.score_sums, plan_.make_input,
+                     target_.persistent_blocks());
     if (parts_ > 1) {
       add_parts(dk_parts_, problem_.dk);
       add_parts(dv_parts_, problem_.dv);

@@ -146,7 +146,7 @@ void ScoreGrads::find_lse_remainders(const QueryTileStats* stats) const {
 
 template <class Input>
 void ScoreGrads::run(const QueryTileStats* stats, const ScoreSumKernel& kernel, MakeInput<Input> make_input,
-                     int multiprocessors) const {
+                     int persistent_blocks) const {
   const ops::FlashAttentionProblem& inputs = problem_.forward;
   if (!is_unscaled(inputs)) return;
   const ops::ScoreInputGrads& grads = problem_.score_inputs;
@@ -158,8 +158,8 @@ void ScoreGrads::run(const QueryTileStats* stats, const ScoreSumKernel& kernel, 
     all.ticket = tickets_.data_as<int>() + launches++;
     runtime::launch(context_, inputs.q.device(),
                     {kernel.header, instantiate(kernel.name, inputs.q.dtype(), sums.policy)},
-                    {kernel.is_persistent ? std::min(all.items, multiprocessors) : all.items, kernel.threads,
-                     kernel.shared_bytes},
+                    {kernel.is_persistent ? std::min(all.items, persistent_blocks) : all.items,
+                     kernel.threads, kernel.shared_bytes},
                     &all);
   };
   if (const auto& bias = grads.bias_by_pair) {

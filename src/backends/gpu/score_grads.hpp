@@ -38,7 +38,7 @@ class ScoreGrads {
   void find_lse_remainders(const QueryTileStats* stats) const;
   template <class Input>
   void run(const QueryTileStats* stats, const ScoreSumKernel& kernel, MakeInput<Input> make_input,
-           int multiprocessors) const;
+           int persistent_blocks) const;
 
  private:
   ScoreGradParams params_of(const QueryTileStats* stats) const;

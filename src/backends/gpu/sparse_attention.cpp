@@ -20,7 +20,7 @@ runtime::Launch key_sums_launch(const Target& target, DType dtype, const SparseB
   const KeySumsPlan& sums = plan.key_sums;
   const std::string fields = initialise("foveal::sparse::KeySumsPlan", Named{"width", sums.width},
                                         Named{"step_visits", sums.step_visits}, Named{"stages", sums.stages});
-  const std::int64_t sms = target.gpu->multiprocessors;
+  const std::int64_t sms = target.persistent_blocks();
   if (plan.loads_by_tma) {
     return {{"sparse/hopper/key_sums.cuh", instantiate("foveal::sparse::key_sums_by_tma", dtype, fields)},
             {sms, kItemThreads + 32 * kLoaderWarps, sums.shared_bytes()}};

@@ -169,7 +169,7 @@ InvertedIndex Inversion::invert(const ForwardParams& call) const {
   if (plan_.is_ordered) {
     runtime::fill(context_, finished_, 0);
     launch("foveal::sparse::order_visits", Named{"threads", kScanThreads},
-           {target_.gpu->multiprocessors, kScanThreads});
+           {target_.persistent_blocks(), kScanThreads});
   }
   InvertedIndex index = params.index;
   index.visits = params.ordered_visits;

@@ -76,10 +76,10 @@ void live_matmul(const Context& context, const Target& target, const ops::Matmul
       "foveal::hopper::live_matmul", a.dtype(),
       gpu::initialise("foveal::hopper::LiveMatmulPlan", Named{"columns", plan.columns},
                       Named{"transposes_a", plan.transposes_a}, Named{"transposes_b", plan.transposes_b}));
-  runtime::launch(
-      context, target.device, {"matmul/hopper/live_matmul.cuh", name},
-      {std::min(items, kWaves * target.gpu->multiprocessors), LiveMatmulPlan::kThreads, plan.shared_bytes()},
-      &params);
+  // A second wave would take the SMs that a margin keeps free.
+  const int blocks = (sm_margin() > 0 ? 1 : kWaves) * target.persistent_blocks();
+  runtime::launch(context, target.device, {"matmul/hopper/live_matmul.cuh", name},
+                  {std::min(items, blocks), LiveMatmulPlan::kThreads, plan.shared_bytes()}, &params);
   if (c.data() != problem.c.data()) runtime::copy(context, c, problem.c);
 }
 

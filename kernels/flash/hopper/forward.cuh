@@ -372,6 +372,7 @@ class Attender {
       shared_.bias_ring.wait_filled(use_);
       shared_.bias[shared_.bias_ring.stage(use_)].read(bias, first_row());
       shape_scores<typename Traits::Score>(scores, params_.scales, with_bias(sites, bias));
+      fence_shared_for_async();  // The release must not overtake the reads.
       shared_.bias_ring.release(use_);
     } else {
       shape_scores<typename Traits::Score>(scores, params_.scales, sites);

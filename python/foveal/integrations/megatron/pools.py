@@ -5,19 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from foveal.blocks import Blocks, key_blocks
 from foveal.indexer import indexer_topk
-from foveal.key_selection import causal_ranges
-from foveal.layers import Batch, IndexerOperands, MLAConfig, check_recipe, quantize_index
+from foveal.layers import Batch, IndexerOperands, MLAConfig, check_recipe, expand_blocks, quantized
 from foveal.layers.mla.module import Indexer
 from foveal.parallel.ranks import Ranks
 
 
 class PooledIndexer(Indexer):
-    """Pool i of a sequence that starts at token s has the slot s // size + i, as a compressor's block has."""
+    """A pool's key is a mean of its tokens' keys, under a softmax of gates for each channel."""
 
     def __init__(self, own: MLAConfig, config: Any, recipe: str | None, tp: Ranks) -> None:
         super().__init__(own, tp=tp, device="meta", dtype=config.params_dtype)
-        self.size, self.takes_tail = config.dsa_indexer_kpool, config.dsa_indexer_kpool_always_select_tail
+        self.size = config.dsa_indexer_kpool
+        self.blocks = Blocks(self.size, pooled=True, tail=bool(config.dsa_indexer_kpool_always_select_tail))
         self.recipe = recipe or ("fp8" if config.dsa_indexer_kpool_use_quantization else None)
         check_recipe("index_quantize", self.recipe, "dsa_indexer_head_dim", self.width)
         if config.dsa_indexer_loss_coeff:
@@ -35,31 +36,23 @@ class PooledIndexer(Indexer):
     @torch.no_grad()
     def select(self, operands: IndexerOperands, batch: Batch, topk: int) -> Tensor:
         """The tokens of each query's best pools, and then those of its unfinished one."""
-        size, (queries, keys, weights, relu) = self.size, operands
-        keys = self._pooled(keys, batch)
-        if self.recipe is not None:
-            queries, keys = quantize_index(queries, self.recipe), quantize_index(keys, self.recipe)
-        first, complete = batch.starts // size, (batch.ends - batch.starts) // size
-        slots = indexer_topk(
-            queries, keys, weights, topk // size, starts=first, ends=first + complete, relu=relu
+        queries, keys, weights, relu = operands
+        scores = quantized(IndexerOperands(queries, self._pooled(keys, batch), weights, relu), self.recipe)
+        pools = indexer_topk(
+            *scores[:3],
+            topk // self.size,
+            starts=batch.starts,
+            ends=batch.ends,
+            relu=relu,
+            quantize=self.recipe,
+            prequantized=True,
+            blocks=self.blocks,
         )
-
-        places = torch.arange(size, dtype=torch.int32, device=slots.device)
-        tokens = (slots * size + (batch.starts % size)[:, None])[..., None] + places
-        tokens = tokens.where(slots[..., None] >= 0, -1).flatten(1)
-        if not self.takes_tail:
-            return tokens
-        tail = (batch.starts + complete * size)[:, None] + places[:-1]
-        return torch.cat([tokens, tail.where(tail < batch.ends[:, None], -1)], 1)
+        return expand_blocks(pools, self.size, batch.starts[:, None], batch.ends[:, None])
 
     def _pooled(self, keys: Tensor, batch: Batch) -> Tensor:
-        """A slot without a pool gets the mean of some keys, and no query sees it."""
-        size, count = self.size, len(keys)
         gates = nn.functional.linear(batch.hidden, self.index_kpool_compress_gate)
         gates = batch.all_index_keys(batch.layout.join(gates))
-        starts, _ = causal_ranges(batch.sequences.cu_seqlens_q, count)
-        inside = torch.arange(1, count // size + 1, device=keys.device) * size - 1
-        firsts = inside - (inside - starts[inside]) % size
-        members = (firsts[:, None] + torch.arange(size, device=keys.device)).clamp_max(count - 1)
-        shares = (gates[members].float() + self.index_kpool_compress_ape).softmax(1)
-        return (shares * keys[members]).sum(1).bfloat16().to(keys.dtype)  # Megatron always rounds them so.
+        gates, members = (key_blocks(x, self.size, batch.sequences.cu_seqlens_q) for x in (gates, keys))
+        shares = (gates.float() + self.index_kpool_compress_ape).softmax(1)
+        return (shares * members).sum(1).bfloat16().to(keys.dtype)  # Megatron always rounds them so.

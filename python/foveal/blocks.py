@@ -143,11 +143,12 @@ def select_blocks(
 
     if blocks.first:
         best = torch.cat([_run(0, first, blocks.first), best], 1)
-    if trailing := blocks.last + blocks.tail:
+    tail = 1 if blocks.tail else 0  # PyTorch cannot add a bool to a symbolic integer.
+    if trailing := blocks.last + tail:
         places = (best >= 0).sum(1, keepdim=True) + torch.arange(trailing, device=best.device)
         length = last + ((ends - starts) % unit > 0) if blocks.tail else last
         best = pad(best, (0, trailing), value=-1).scatter(1, places, _run(count - last, length, trailing))
-    return best.view(*scores[0].shape[:-2], topk + blocks.tail)
+    return best.view(*scores[0].shape[:-2], topk + tail)
 
 
 def block_loss(
@@ -229,9 +230,9 @@ def _ranges(queries: Tensor, keys: int, starts: Tensor | None, ends: Tensor | No
 def _check_pooled(index_k: Tensor, keys: int, blocks: Blocks) -> None:
     rows = keys // blocks.size if blocks.pooled else keys
     if index_k.shape[0] != rows:
-        each = f"complete block of {blocks.size}" if blocks.pooled else "one"
+        each = f"complete block of {blocks.size} " if blocks.pooled else ""
         raise ValueError(
-            f"index_k has {len(index_k)} rows; expected {rows}, one for each {each} of {keys} keys"
+            f"index_k has {len(index_k)} rows; expected {rows}, one for each {each}of {keys} keys"
         )
 
 

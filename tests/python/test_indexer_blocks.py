@@ -201,6 +201,18 @@ def test_compiled_in_one_graph(compiler, rule):
     assert_identical(case.run(compile_(case.ours)), case.run())
 
 
+@pytest.mark.parametrize("blocks", [foveal.Blocks(4, last=1), foveal.Blocks(4, pooled=True, tail=True)])
+def test_a_selection_compiles_with_symbolic_sizes(compiler, blocks):
+    def select(index_q, keys, weights, topk, blocks):
+        index_k = foveal.key_blocks(keys, blocks.size).mean(1) if blocks.pooled else keys
+        return foveal.indexer_topk(index_q, index_k, weights, topk, blocks=blocks)
+
+    compiled = torch.compile(select, backend="eager", fullgraph=True, dynamic=True)
+    for tokens in 21, 30:
+        arguments = torch.randn(tokens, 2, 16), torch.randn(tokens, 16), torch.rand(tokens, 2), 3, blocks
+        assert torch.equal(compiled(*arguments), select(*arguments))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("keep", [False, True])
 def test_the_operators_pass_opcheck(keep):

@@ -238,6 +238,8 @@ def refusals(device):
             config = make_config(kind, dtype, {name: value})
             with pytest.raises(ValueError, match=f"cannot follow {name}={value!r}"):
                 foveal.megatron.attention_spec(config)(config=config, layer_number=1)
+        with pytest.raises(ValueError, match="without multi_latent_attention"):
+            foveal.megatron.attention_spec(make_config("gqa", dtype))
         with pytest.raises(ValueError, match="none of Megatron's attention"):
             foveal.megatron.convert_spec(their_specs(make_config("gqa", dtype))[0].layer_norm)
         with pytest.raises(ValueError, match=r"use foveal\.megatron\.enable"):

@@ -251,6 +251,7 @@ def flash_attn_with_kvcache(
         k, v: [B, new tokens, Hk, D], which are written from the position `cache_seqlens` on.
         rotary_cos, rotary_sin: [positions, R / 2]. They rotate the first R channels of `k` and `q`, from the
             position `cache_seqlens` on. Without `causal` or a window, all queries are at that position.
+            As that length includes the left padding, so do the rotary positions.
         cache_seqlens: An integer or int32 [B], the tokens that each cache holds before this call, with its
             left padding. It is not updated. By default the cache is full.
         cache_batch_idx: int32 [B], each sequence's row of the cache, or of `block_table`.

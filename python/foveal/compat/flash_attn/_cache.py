@@ -209,7 +209,10 @@ class Cache:
         if not torch.is_autocast_enabled(q.device.type) and not q.dtype == self.k.dtype == self.v.dtype:
             raise TypeError(f"q has dtype {q.dtype}, but the caches have {self.k.dtype} and {self.v.dtype}")
         if q.shape[-1] != self.k.shape[3] or not self.k.shape[2] or q.shape[-2] % self.k.shape[2]:
-            raise ValueError(f"q has shape {list(q.shape)}, but k_cache has {list(self.k.shape)}")
+            raise ValueError(
+                f"q has shape {list(q.shape)}, but k_cache has {list(self.k.shape)}; expected both to end in "
+                "[heads, head size], with one head size, and with the cache's heads dividing those of q"
+            )
         if q.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             raise TypeError(f"q has dtype {q.dtype}; expected bfloat16, float16 or, on the CPU, float32")
         for name, rows in (("cache_batch_idx", self.cache_batch_idx), ("cache_leftpad", self.cache_leftpad)):
@@ -234,7 +237,10 @@ class Cache:
                     f"heads of {list(cache.shape[2:])}"
                 )
             if tensor.dtype != cache.dtype or tensor.device != cache.device:
-                raise TypeError(f"{name} must have the cache's {cache.dtype} and {cache.device}")
+                raise TypeError(
+                    f"{name} is {tensor.dtype} on {tensor.device}; expected the cache's {cache.dtype} on "
+                    f"{cache.device}"
+                )
 
     def _rehearse(self, q: Tensor, batch: int, options: dict[str, Any]) -> None:
         """Has the library check a call without tokens. An ordinary step cannot fail, and saves that time."""

@@ -226,7 +226,7 @@ def _selected_blocks(module: Any, mask: Any, blocks: Tensor, dtype: torch.dtype,
     """MiniMax-M3's mask, as its layer builds it for eager attention."""
     build = getattr(getattr(module, "indexer", None), "build_block_mask", None)
     if build is None or not isinstance(mask, (Tensor, MaskAsTensor)):
-        refuse(f"the block-sparse attention of {type(module).__name__}")
+        refuse(f"the block-sparse attention of {type(module).__name__}; call foveal.hf.patch(model)")
     return build(
         blocks, mask if isinstance(mask, Tensor) else mask.tensor(), keys, dtype, blocks.device, None
     )

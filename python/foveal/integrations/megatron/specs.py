@@ -52,6 +52,11 @@ def attention_spec(config: Any, *, split_kv_up_proj: bool = False, index_quantiz
         `layer_spec.submodules.self_attention = foveal.megatron.attention_spec(config)`
     """
     check_choice("index_quantize", index_quantize, BACKENDS.values())
+    if not config.multi_latent_attention:
+        raise ValueError(
+            f"config is a {type(config).__name__} without multi_latent_attention; expected an "
+            "MLATransformerConfig. For other attention, pass the layer's spec to convert_spec"
+        )
     variant = config.experimental_attention_variant
     check_choice("experimental_attention_variant", variant, (None, "dsa", "dsv4_hybrid"))
     converter, norms = _Converter(False, split_kv_up_proj, index_quantize), "plain"

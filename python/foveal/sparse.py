@@ -86,11 +86,14 @@ def sparse_attention(
         assert out.shape == (100, 8, 64)
         ```
     """
+    options = learnable_sink, block_size, softmax_scale, deterministic
     if context is not None:
         if not hasattr(context, "sparse_operands"):
             raise TypeError(f"context must be a foveal.ContextPlan or None, got {type(context).__name__}")
-        k, v, starts, ends = context.sparse_operands(q, k, v, indices, starts, ends)
-    out, lse = sparse.forward(
-        *autocast(q, k, v), indices, starts, ends, learnable_sink, block_size, softmax_scale, deterministic
-    )
+
+        def check() -> None:
+            sparse.forward.check(*autocast(q, k, v), indices, starts, ends, *options)
+
+        k, v, starts, ends = context.sparse_operands(q, k, v, indices, starts, ends, check)
+    out, lse = sparse.forward(*autocast(q, k, v), indices, starts, ends, *options)
     return (out, lse) if return_lse else out

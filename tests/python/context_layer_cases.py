@@ -175,6 +175,12 @@ def sparse_attention_in_every_order(device):
     errs = distributed.get_rank() == 0
     with pytest.raises(ValueError, match="as plan.shard takes them" if errs else "refused its input"):
         results(*own[:4], indices if errs else own[4], context=plan)
+    with pytest.raises(
+        TypeError if errs else ValueError, match="expected int32" if errs else "refused its input"
+    ):
+        foveal.sparse_attention(*own[:3], own[4].long() if errs else own[4], context=plan)
+    call = partial(foveal.sparse_attention, *own[:3], own[4], context=plan)
+    assert torch.equal(torch.compile(call, backend="aot_eager", fullgraph=True)(), call())
     plan = plan_of(1, causal=True)
     alone = results(*(plan.shard(x[:1], 0) for x in (q, k, v, dout, indices * 0)), context=plan)
     torch.testing.assert_close(plan.gather(alone["out"], 0), v[:1].repeat_interleave(2, 1))

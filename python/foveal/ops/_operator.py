@@ -149,6 +149,13 @@ class Operator:
         named = arguments._asdict() | more
         return self.call(tuple([named[name] for name in self._names]))
 
+    def check(self, *arguments: Any) -> None:
+        """Raises what a call would for its types, shapes and options, and computes nothing."""
+        if not torch.compiler.is_compiling():
+            call = self._arguments(*arguments)
+            self._check_types(call)
+            self._validate(self._arguments(*map(_without_memory, call)))
+
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         if named or len(arguments) != len(self._names):
             if torch.compiler.is_dynamo_compiling():

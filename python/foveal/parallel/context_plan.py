@@ -1,5 +1,6 @@
 """`ContextPlan`: which rank has which tokens of a sequence, and which keys it needs from the others."""
 
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
@@ -125,9 +126,19 @@ class ContextPlan:
         return call_on_all_ranks(self.schedule, gathering.gather, *arguments)
 
     def sparse_operands(
-        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, starts: Tensor | None, ends: Tensor | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        indices: Tensor,
+        starts: Tensor | None,
+        ends: Tensor | None,
+        check: Callable[[], None],
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For `sparse_attention`: the keys and values of all ranks, and the ranges of this rank's queries."""
+        """For `sparse_attention`: the keys and values of all ranks, and the ranges of this rank's queries.
+
+        `check` raises what the call would, before the gather, so that the other ranks hear of it.
+        """
         with sharing_refusals(self.schedule.checked_ranks):
             if not self.schedule.visibility.is_causal:
                 raise ValueError(
@@ -140,6 +151,7 @@ class ContextPlan:
                         f"{name} has shape {list(x.shape)}; expected this rank's {tokens} tokens along "
                         "axis 0, as plan.shard takes them"
                     )
+            check()
         k, v = self.gather(k, 0), self.gather(v, 0)
         whole = torch.arange(2, dtype=torch.int32, device=q.device) * self.length
         ranges = causal_ranges(

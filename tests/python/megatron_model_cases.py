@@ -1,6 +1,7 @@
 """Whole `GPTModel`s with foveal's module specs, as the two ranks of test_megatron.py run them."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from functools import partial
@@ -13,7 +14,7 @@ from torch import distributed
 import foveal
 from harness import int32, usual_dtype
 from layer_cases import assert_near
-from megatron_cases import AttnMaskType, PackedSeqParams
+from megatron_cases import AttnBackend, AttnMaskType, PackedSeqParams
 from megatron_models import (
     assert_same_step,
     compare,
@@ -282,6 +283,58 @@ def contiguous_context_parallelism(device):
     assert_near({"out": outs[1]}, {"out": outs[0].chunk(2)[distributed.get_rank()]}, dtype)
 
 
+def one_ranks_refusal_reaches_all(device):
+    """A document begins at token 12, which hides keys from the second rank and none from the first."""
+    dtype, rank = usual_dtype(device), distributed.get_rank()
+    mask = torch.ones(1, 1, 16, 16, dtype=torch.bool, device=device).triu(1)
+    mask[..., 12:, :12] = True
+    mask, hidden = mask.chunk(2, 2)[rank], torch.randn(8, 1, 64, device=device, dtype=dtype)
+    q = torch.randn(8, 1, 4, 64, device=device, dtype=dtype)
+    with models_on(device, **CP):
+        models = [make_model(make_config(kind, dtype, **CP), device, {}) for kind in ("mla", "gqa")]
+        for each in models:
+            each.config.attention_cp_layout = "contiguous"
+        latent, grouped = (each.decoder.layers[0].self_attention for each in models)
+        for call in partial(latent, hidden), partial(grouped.core_attention, q, q, q):
+            with pytest.raises(ValueError, match=("rank 1 .* refused", "is not the causal one")[rank]):
+                call(mask)
+        crossed = PackedSeqParams("thd", int32([0, 4, 16], device), int32([0, 12, 16], device))
+        with pytest.raises(ValueError, match="the same packed sequences"):
+            grouped.core_attention(*[q[:, 0]] * 3, None, AttnMaskType.padding, packed_seq_params=crossed)
+
+
+def a_graph_keeps_no_mask(device):
+    """Megatron warms up on the very tensor that it then captures, and refills before each replay."""
+    q = torch.randn(8, 1, 4, 64, device=device, dtype=usual_dtype(device))
+    mask = torch.ones(1, 1, 8, 8, dtype=torch.bool, device=device).triu(1)
+    with models_on(device):
+        core = (
+            make_model(make_config("gqa", q.dtype), device, {})
+            .decoder.layers[0]
+            .self_attention.core_attention
+        )
+        core(q, q, q, mask)
+        with (
+            mock.patch("foveal.integrations.megatron.calls.is_capturing", return_value=True),
+            pytest.raises(RuntimeError, match="a CUDA graph would repeat"),
+        ):
+            core(q, q, q, mask)
+
+
+def mtp_leaves_the_decoders_selection(device):
+    """Under the back end. Both first layers have the number 1, and packed sequences carry the selections."""
+    dtype, steps, options = usual_dtype(device), [], SHARED | {"attention_backend": AttnBackend.auto}
+    # Megatron keeps the `attention_backend` of a process in the environment.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NVTE_")}
+    with models_on(device), mock.patch.dict(os.environ, environment, clear=True):
+        for recomputed in {}, RECOMPUTED:
+            foveal.megatron.enable(
+                config := make_config("dsa", dtype, options | recomputed, mtp_num_layers=1)
+            )
+            steps.append(train_step(make_model(config, device), micro_batches(device, PACKED, 1, True)))
+    assert_same_step(*steps, dtype, "mla")
+
+
 def selections_are_replayed(device):
     """Through a recomputation, after the indexers have changed their minds."""
     with models_on(device):
@@ -328,6 +381,8 @@ CASES = {
     "v4_packed_cp": model("v4", PACKED, sizes=CP, **DENSE_LOSS, ours=RECOMPUTED),
     "checkpoints_dsa": partial(checkpoints_move_both_ways, kind="dsa"),
     "refusals": refusals,
+    "one_refusal": one_ranks_refusal_reaches_all,
+    "graph": a_graph_keeps_no_mask,
 }
 MORE_CASES = {
     "gqa": model("gqa"),
@@ -344,6 +399,9 @@ MORE_CASES = {
     "dsa_packed_cp": model("dsa", PACKED, sizes=CP, ours=RECOMPUTED),
     "dsa_mean_cp": model("dsa", PACKED, sizes=CP, same_layout=True, **MEAN),
     "dsa_shared_recomputed_pp": model("dsa", sizes=PP, num_layers=4, **SHARED, **RECOMPUTED),
+    "dsa_shared_recomputed_mtp": model(
+        "dsa", PACKED, same_layout=True, mtp_num_layers=1, **SHARED, ours=RECOMPUTED
+    ),
     "kpool_packed_cp": model("dsa", PACKED, sizes=CP, **POOLS),
     "kpool_sp": model("dsa", (50,), **SP, **POOLS, **SHARED),
     "kpool_nope": model("dsa", qk_pos_emb_head_dim=0, dsa_indexer_kpool_always_select_tail=False, **POOLS),
@@ -359,6 +417,7 @@ MORE_CASES = {
     "optimizer_v4": partial(trains_with_megatrons_optimizer, kind="v4", sizes={}),
     "padding": padding_counts_for_nothing,
     "masks": masks_logits_and_dropout,
+    "mtp_back_end": mtp_leaves_the_decoders_selection,
     "replay": selections_are_replayed,
     "hybrid": a_hybrid_stack_is_converted,
 }

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from foveal.delay.reducer import is_capturing
 from foveal.integrations.megatron import model_internals as megatron
+from foveal.parallel.agreement import sharing_refusals
 from foveal.parallel.context_plan import ContextPlan
+from foveal.parallel.ranks import ALONE
 from foveal.torch_internals import version_of
 
 # What has been worked out from a micro-batch's offsets or mask. All layers share it, until the tensor dies.
@@ -17,6 +20,11 @@ _DERIVED = WeakTensorKeyDictionary()
 
 def derived_from(tensor: Tensor, make: Any, *arguments: Any) -> Any:
     """`make(tensor, *arguments)`, once for each state of the tensor."""
+    if is_capturing(tensor):
+        raise RuntimeError(
+            "a CUDA graph would repeat what foveal has read from one micro-batch's attention_mask or packed "
+            "sequences; leave the attention out of the graph, or pass no mask and divide no packed sequences"
+        )
     now = 0 if tensor.is_inference() else version_of(tensor)
     version, results = _DERIVED.get(tensor, (now, {}))
     _DERIVED[tensor] = now, (results := results if version == now else {})
@@ -65,12 +73,16 @@ def is_causal_mask(mask: Tensor, plan: ContextPlan | None) -> bool:
 
 
 def refuse_unless_causal(mask: Tensor | None, packing: Any, plan: ContextPlan | None) -> None:
-    """As everywhere in Megatron, packed sequences take the place of a mask."""
-    if mask is not None and packing is None and not derived_from(mask, is_causal_mask, plan):
-        raise ValueError(
-            "attention_mask is not the causal one, and foveal cannot apply it here; describe documents by "
-            "packed_seq_params, or pass attention_mask=None"
-        )
+    """As everywhere in Megatron, packed sequences take the place of a mask.
+
+    A rank may have only its own rows of the mask, so it tells the others of a refusal.
+    """
+    with sharing_refusals(ALONE if plan is None else plan.schedule.checked_ranks):
+        if mask is not None and packing is None and not derived_from(mask, is_causal_mask, plan):
+            raise ValueError(
+                "attention_mask is not the causal one, and foveal cannot apply it here; describe documents "
+                "by packed_seq_params, or pass attention_mask=None"
+            )
 
 
 def attach_indexer_loss(out: Tensor, loss: Tensor, config: Any, layer_number: int, **groups: Any) -> Tensor:

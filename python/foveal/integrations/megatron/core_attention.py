@@ -138,6 +138,10 @@ class CoreAttention(megatron.MegatronModule):
             if mask is not None and not (causal and calls.derived_from(mask, calls.is_causal_mask, None)):
                 band["mask"] = calls.derived_from(mask, _as_mask, q.shape[1], k.shape[1])
             return flash_attn_func(q, k, v, **band, **options)
+        if k_offsets is not None and q_offsets is not None and k_offsets is not q_offsets:
+            queries, keys = (calls.derived_from(each, Tensor.tolist) for each in (q_offsets, k_offsets))
+            if queries != keys:
+                raise ValueError("under context parallelism, queries and keys need the same packed sequences")
         if causal:
             calls.refuse_unless_causal(mask, packing, plan)
         elif k_lengths is not None or (packing is None and mask is not None):

@@ -53,6 +53,13 @@ def private_names_of_the_specs() -> tuple[Any, str, Any]:
     return DSAttention._get_index_share_carrier, DSAttention._HOLDER_ATTR, dsa_gqa._normalized_indexer_input
 
 
+def keep_selections_apart(layer: Any) -> None:
+    """A `DSAttention` then shares selections only with the others that this was called on."""
+    for name in ("_HOLDER_ATTR", "_LENGTH_HOLDER_ATTR"):
+        if hasattr(DSAttention, name):
+            setattr(layer, name, f"{getattr(DSAttention, name)}_apart")
+
+
 def register_backend(name: str, module: str) -> None:
     """Megatron has no registry of back ends, only these two lists."""
     dsa_kernels._BACKEND_MODULE_NAME_BY_BACKEND[name] = module

@@ -28,11 +28,14 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
         norms: str,
         split_kv_up_proj: bool = False,
         index_quantize: str | None = None,
+        is_mtp_layer: bool = False,
         pg_collection: Any = None,
         **_: Any,
     ) -> None:
         groups = megatron.groups_or_default(pg_collection)
         self._source = megatron.selecting_layer(config, layer_number) if sparse else layer_number
+        # MTP's layers count from 1 again. They must not replace a selection that a recomputation will read.
+        self._shared_as = self._source + config.num_layers * is_mtp_layer
         selects, pools = sparse and self._source == layer_number, sparse and config.dsa_indexer_kpool > 1
         own = configs.mla_config(
             config,
@@ -58,7 +61,9 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
         config, weights = self.transformer_config, self._weights(batch)
         shares = self.config.index_topk is not None and (config.dsa_indexer_topk_freq or 1) > 1
         selections = megatron.shared_selections(config, packing, mask) if shares else {}
-        if self._source != self.layer_number and self._source not in selections:
+        # A hybrid model's MTP may have no layer that selects, and then reads the decoder's selection.
+        source = self._shared_as if self._shared_as in selections else self._source
+        if self._source != self.layer_number and source not in selections:
             raise RuntimeError(
                 f"layer {self.layer_number} shares the selection of layer {self._source}, which has not run; "
                 "begin each pipeline stage with a layer that selects"
@@ -76,7 +81,7 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
             batch,
             self.config,
             indexer_mode=self.indexer_mode if learns or self.indexer_mode == "warmup" else "frozen",
-            selection=None if self._source == self.layer_number else selections[self._source],
+            selection=None if self._source == self.layer_number else selections[source],
             may_repeat=False,
             select=shares,
             loss_weights=self._loss_weights(batch, packing) if learns else None,
@@ -84,7 +89,7 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
             tp=self.tp,
         )
         if self._source == self.layer_number:
-            selections[self._source] = selection
+            selections[self._shared_as] = selection
         return out, loss if learns else loss.detach()
 
     def _loss_weights(self, batch: Batch, packing: Any) -> Tensor:

@@ -125,10 +125,12 @@ std::vector<KernelReport> precompile_sparse_attention(DType dtype, int head_dim,
 std::vector<KernelReport> precompile_mla_attention(DType dtype, int key_dim, int value_dim,
                                                    const std::string& arch) {
   return precompile(dtype, arch, [&](DryRun& run) {
-    for (const int heads : {64, 128}) {
+    for (const int heads : {16, 64, 128}) {
       for_each_mode({dtype, key_dim, value_dim, heads}, [&](const auto& call) { ops::dry_step(run, call); });
       ops::dry_target_step(run, {dtype, key_dim, value_dim, heads, 16, 1});
     }
+    // Only among many keys are the indices sorted.
+    ops::dry_step(run, ops::DryMlaAttention{dtype, key_dim, value_dim, 64, 1 << 22, 128});
   });
 }
 

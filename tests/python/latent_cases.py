@@ -43,6 +43,12 @@ def random_indices(device, queries, keys, slots, unused=0.2):
     return indices.where(torch.rand(indices.shape, device=device) >= unused, fillers)
 
 
+def overlapping_indices(device, queries, keys, slots):
+    """Unsorted and without repeats. All queries prefer the same keys."""
+    scores = torch.randn(keys, device=device) + 0.5 * torch.randn(queries, keys, device=device)
+    return scores.topk(slots).indices.int()
+
+
 def key_ranges(device, queries, keys, kind):
     """The keywords `starts` and `ends`; None gives neither."""
     own_end = torch.arange(queries) + 1 + keys - queries

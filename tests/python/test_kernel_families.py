@@ -40,8 +40,18 @@ CASES = {
     "sparse_blocks": partial(
         sparse, queries=90, keys=200, slots=3, block_size=128, widths=(128, 128), **_ATTENTION
     ),
-    "mla_sparse_64": partial(mla, queries=3, keys=90, slots=200, heads=24, **_ATTENTION),
+    "mla_sparse_64": partial(mla, queries=3, keys=90, slots=200, heads=40, **_ATTENTION),
     "mla_sparse_128": partial(mla, queries=3, keys=90, slots=200, heads=128, **_ATTENTION),
+    # The queries share all their keys, so they are united. Among so many keys, they are sorted first.
+    "mla_sparse_16": lambda device, **options: mla(
+        device,
+        6,
+        50_000,
+        widths=(160, 128),
+        **_ATTENTION,
+        **options,
+        indices=int32([list(range(49_999, 0, -250))] * 6, device),
+    ),
     "mla_dense": partial(mla, queries=9, keys=200, ranges="window", **_ATTENTION),
     "loss_sparse": partial(loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16),
     "loss_wide": partial(

@@ -10,7 +10,7 @@ import formulas
 import foveal
 from harness import BF16, FP16, FP32, NAN, assert_identical, assert_zero, int32, no_kernel_work, scratch_bytes
 from kernel_variants import MLA_ATTENTION, variant_id
-from latent_cases import RANGES, key_ranges, mla, random_indices
+from latent_cases import RANGES, key_ranges, mla, overlapping_indices, random_indices
 
 both_forms = pytest.mark.parametrize("slots", [None, 150], ids=["dense", "sparse"])
 both_orders = pytest.mark.parametrize("deterministic", [False, True], ids=["any_order", "deterministic"])
@@ -108,6 +108,62 @@ def test_many_more_queries_than_multiprocessors(gpu, heads, deterministic):
     mla(gpu, 1100, 900, 130, heads=heads, sink=True, deterministic=deterministic).check()
     mla(gpu, 600, 1500, heads=heads, deterministic=deterministic).check()
     mla(gpu, 700, 700, ranges="documents", heads=heads, deterministic=deterministic).check()
+
+
+def enough_to_unite(device):
+    """Queries share a work item only if that leaves no SM idle. The last group is not full."""
+    return 603 if device == "cuda" else 35
+
+
+@both_orders
+@pytest.mark.parametrize("heads", [3, 16, 24])
+def test_few_heads_with_overlapping_selections(device, heads, deterministic):
+    queries = enough_to_unite(device)
+    indices = overlapping_indices(device, queries, 300, 100)
+    indices[9, 30:] = indices[17] = indices[26, ::3] = -1
+    indices[1, 5] = indices[1, 6]
+    settings = {"heads": heads, "widths": SMALL, "dtype": BF16, "deterministic": deterministic}
+    mla(device, queries, 300, indices=indices, sink=True, dlse=True, **settings).check()
+
+
+@pytest.mark.parametrize("ranges", [None, "window", "documents", "random"])
+@pytest.mark.parametrize("heads", [8, 32])
+def test_few_heads_with_overlapping_ranges(device, heads, ranges):
+    queries = enough_to_unite(device)
+    mla(
+        device, queries, queries + 80, ranges=ranges, heads=heads, widths=SMALL, dtype=BF16, sink=True
+    ).check()
+
+
+@both_forms
+@both_orders
+def test_few_heads_keep_nan_within_its_sequence(device, slots, deterministic):
+    tokens = enough_to_unite(device)
+    starts, ends = foveal.causal_ranges(int32([0, 10, 21, tokens - 2], device), tokens)
+    keys = {"starts": starts, "ends": ends}
+    if slots is not None:
+        latest = ends[:, None] - 1 - torch.arange(slots, dtype=torch.int32, device=device)
+        keys = {"indices": latest.where(latest >= starts[:, None], -1)}
+    case = mla(device, tokens, tokens, widths=SMALL, dtype=BF16, deterministic=deterministic, **keys)
+    expected = case.check()
+    for tensor in (*case.inputs.values(), case.upstream["out"]):
+        tensor[10:21] = tensor[-2:] = NAN
+    for name, result in case.run().items():
+        for rows in (slice(10), slice(21, None)):
+            torch.testing.assert_close(result[rows], expected[name][rows], rtol=2**-6, atol=1e-3)
+
+
+@pytest.mark.parametrize(("heads", "slots", "repeats"), [(8, 90, False), (64, 2100, True)])
+def test_unsorted_selections_among_many_keys(device, heads, slots, repeats):
+    """The keys span several windows of the bitmap that unites lists, and a list two segments of the sort."""
+    queries, keys = 8 if heads == 8 else 2, 70_000
+    chosen = torch.randperm(keys, device=device)[:slots].int()
+    indices = chosen[torch.rand(queries, slots, device=device).argsort(1)]
+    if repeats:
+        indices[:, ::7] = indices[:, 1::7]
+        indices[0, ::50] = -1
+    case = mla(device, queries, keys, indices=indices, heads=heads, widths=SMALL, deterministic=True)
+    assert_identical(case.run(), case.check())
 
 
 @both_forms

@@ -1,7 +1,7 @@
-// The third warpgroup of the latent attention backward, which takes Pᵀ and dSᵀ into registers.
+// The scatterer of the latent attention backward, which takes Pᵀ and dSᵀ into registers.
 //
-// As the scatterer, it computes dKV = dSᵀ Q + Pᵀ dO strip by strip, and adds one strip to the table while the
-// tensor cores make the next. In the first pass of the deterministic backward, it only bounds dKV.
+// It computes dKV = dSᵀ Q + Pᵀ dO strip by strip. While the tensor cores make one strip, it turns earlier
+// ones round in shared memory and adds them to the table.
 #pragma once
 
 #include "arch/sm90/cluster.cuh"
@@ -88,122 +88,126 @@ class Scatterer {
     operands_.take_weights(shared_.buffer);
     for (u32 tile = 0; tile < tiles; ++tile) {
       const bool has_next = tile + 1 < tiles;
+      const auto aim = [&] { scatter_.aim(table, shared_.warp_keys(tile), own_offset()); };
       scatter_.read_units(table, shared_.warp_keys(tile), shared_.scales());
       operands_.take_gradients(shared_.buffer, has_next);
+      // The first additions are still those of the tile before.
       step<true>(0);
-      scatter_.aim(table, shared_.warp_keys(tile), own_offset());
+      if constexpr (!kAddsLate) aim();
+      step<(kValueSteps > 1)>(1);
+      if constexpr (kAddsLate) aim();
 #pragma unroll 2
-      for (u32 column = kStepColumns; column < kValueColumns; column += kStepColumns) step<true>(column);
+      for (u32 number = 2; number < kValueSteps; ++number) step<true>(number);
       if (has_next) operands_.take_weights(shared_.buffer);
 #pragma unroll 2
-      for (u32 column = kValueColumns; column < Traits::kKeyDim; column += kStepColumns) step<false>(column);
+      for (u32 number = larger(kValueSteps, 2u); number < kSteps; ++number) step<false>(number);
     }
-    scatter_.add(turn_pending());
+    if constexpr (kAddsLate) scatter_.add(turned_);
+    turn();
+    scatter_.add(turned_);
   }
 
  private:
   using Element = typename Traits::Element;
   /// In a pair, a step has a strip for each block.
   static constexpr int kStepColumns = kPaired ? 2 * kStripColumns : kStripColumns;
-  static constexpr int kValueColumns = round_up(Traits::kValueDim, kStepColumns);
+  static constexpr u32 kValueSteps = ceil_div(Traits::kValueDim, kStepColumns);
+  /// With fewer, a strip would still be in the pipeline when the tile after the next begins.
+  static constexpr u32 kSteps = larger(ceil_div(Traits::kKeyDim, kStepColumns), 2);
+
+  /// Whether a strip is added two steps after it is made, or in the next. Fixed point has more work between
+  /// its products, and is faster with the second.
+  static constexpr bool kAddsLate = !kFixedPoint;
 
   static __device__ u32 own_offset() { return kPaired ? cluster_rank() * kStripColumns : 0; }
 
+  __device__ void turn() {
+    if constexpr (kPaired) exchange_.add_received(made_);
+    turned_ = exchange_.spare_slot().template turn<kFixedPoint>(made_);
+  }
+
+  template <bool kHasValues, int kColumns>
+  __device__ void start_strips(Accumulator<kColumns>& sums, u32 column) {
+    const auto start_term = [&](const Fragment<kMlaHeads>& left, auto right, Sum sum) {
+#pragma unroll
+      for (int i = 0; i < kMlaHeads / 16; ++i) {
+        Wgmma<kColumns>::template from_registers<Element, true>(
+            sums.values, left.pairs + 4 * i, right.descriptor(i), i > 0 || sum == Sum::kAdd);
+      }
+    };
+    pin(operands_.gradients);
+    if constexpr (kHasValues) pin(operands_.weights);
+    open_product();
+    start_term(operands_.gradients, shared_.q.columns_from(column), Sum::kReplace);
+    if constexpr (kHasValues) start_term(operands_.weights, shared_.dout.columns_from(column), Sum::kAdd);
+    commit_product();
+  }
+
   template <bool kHasValues>
-  __device__ void start_strip(Strip& sums, u32 column) {
-    start_product<Element, kMlaHeads>(sums, operands_.gradients, shared_.q.columns_from(column),
-                                      Sum::kReplace);
-    if constexpr (kHasValues) {
-      start_product<Element, kMlaHeads>(sums, operands_.weights, shared_.dout.columns_from(column),
-                                        Sum::kAdd);
+  __device__ void step(u32 number) {
+    if constexpr (kAddsLate) {
+      make_together<kHasValues>(number * kStepColumns);
+    } else {
+      make_apart<kHasValues>(number * kStepColumns);
     }
   }
 
-  __device__ StripRows turn_pending() {
-    if constexpr (kPaired) exchange_.add_received(pending_);
-    return exchange_.spare_slot().template turn<kFixedPoint>(pending_);
-  }
-
-  /// Makes the strip at `column`, and meanwhile adds the one before it to the table.
+  /// The last strip is turned during the product for the peer, and added during the block's own.
   template <bool kHasValues>
-  __device__ void step(u32 column) {
+  __device__ void make_apart(u32 column) {
     Strip sums;
-    if constexpr (kPaired) start_strip<kHasValues>(sums, column + (own_offset() ^ kStripColumns));
-    const StripRows rows = turn_pending();
+    if constexpr (kPaired) start_strips<kHasValues>(sums, column + (own_offset() ^ kStripColumns));
+    turn();
     if constexpr (kPaired) {
       wait_products<0>(sums);
       exchange_.send(scatter_.round(sums));
     }
-    start_strip<kHasValues>(sums, column + own_offset());
-    scatter_.add(rows);
+    start_strips<kHasValues>(sums, column + own_offset());
+    scatter_.add(turned_);
     wait_products<0>(sums);
-    pending_ = scatter_.round(sums);
+    made_ = scatter_.round(sums);
+  }
+
+  /// One product makes the step's strips. The peer's last strip arrives during the additions, and nothing
+  /// waits for the turned strip until the next step.
+  template <bool kHasValues>
+  __device__ void make_together(u32 column) {
+    Accumulator<kStepColumns> sums;
+    start_strips<kHasValues>(sums, column);
+    scatter_.add(turned_);
+    turn();
+    wait_products<0>(sums);
+
+    const Strip* strips = reinterpret_cast<const Strip*>(&sums);
+    made_ = scatter_.round(strips[0]);
+    if constexpr (kPaired) {
+      RoundedStrip other = scatter_.round(strips[1]);
+#pragma unroll
+      for (int i = 0; i < made_.kSize; ++i) {
+        const u32 first = made_.pairs[i];
+        made_.pairs[i] = cluster_rank() == 0 ? first : other.pairs[i];
+        other.pairs[i] = cluster_rank() == 0 ? other.pairs[i] : first;
+      }
+      pin(made_);
+      exchange_.send(other);
+    }
   }
 
   SharedPlan<Traits>& shared_;
   KeyOperands operands_;
-  RoundedStrip pending_ = {};
-  Scatter<Traits, kFixedPoint, kStepColumns> scatter_;
+  RoundedStrip made_ = {};
+  StripRows turned_ = {};
+  Scatter<Traits, kFixedPoint, kStepColumns, kSteps> scatter_;
   Exchange<Traits> exchange_;
 };
 
-/// The largest magnitude in a row, which is NaN if it holds one.
-template <class Element, int kColumns>
-__device__ float largest_in_row(const Tile<kMlaHeads, kColumns>& tile, int row) {
-  u32 largest = 0;
-#pragma unroll 4
-  for (int chunk = 0; chunk < kColumns / 8; ++chunk) {
-    const uint4 loaded = tile.chunk(row, chunk);
-    const u32 words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-    for (const u32 word : words) largest = __vmaxu2(largest, word & 0x7fff7fff);
-  }
-  return Element::unpack(larger(largest >> 16, largest & 0xffff)).x;
-}
-
-/// Adds to each key's bound the sum over the heads of |dS| max|Q| + P max|dO|.
-template <class Traits>
-__device__ void bound_keys(SharedPlan<Traits>& shared, const MlaTable& table, u32 tiles) {
-  using Element = typename Traits::Element;
-  float* largest = reinterpret_cast<float*>(shared.inbox);  // of each head's Q, and then its dO
-  const int thread = threadIdx.x % kWarpgroupThreads;
-  largest[thread] = thread < kMlaHeads ? largest_in_row<Element>(shared.q, thread)
-                                       : largest_in_row<Element>(shared.dout, thread - kMlaHeads);
-  named_sync(kFirstOwnBarrier + 2, kWarpgroupThreads);
-
-  for (u32 tile = 0; tile < tiles; ++tile) {
-    KeyOperands operands;
-    operands.take_weights(shared.buffer);
-    operands.take_gradients(shared.buffer, tile + 1 < tiles);
-    float sums[2] = {};
-#pragma unroll
-    for (int i = 0; i < operands.weights.kSize; ++i) {
-      const float* heads = largest + i / 2 * 8 + fragment_column();
-      const float2 gradients = Element::unpack(operands.gradients.pairs[i]);
-      const float2 weights = Element::unpack(operands.weights.pairs[i]);
-      sums[i % 2] += fabsf(gradients.x) * heads[0] + fabsf(gradients.y) * heads[1] +
-                     weights.x * heads[kMlaHeads] + weights.y * heads[kMlaHeads + 1];
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float sum = lanes_sum<4>(sums[half]);
-      const int key = shared.warp_keys(tile)[8 * half + lane_index() / 4];
-      if (lane_index() % 4 == 0 && key >= 0) add_to_bound(table, key, sum * shared.scales().unit);
-      __syncwarp();
-    }
-  }
-}
-
-template <class Traits, MlaPass kPass, bool kPaired>
+template <class Traits, bool kFixedPoint, bool kPaired>
 __device__ void serve_table(const MlaBackwardParams& params, SharedPlan<Traits>& shared, u32 tiles) {
   if (tiles == 0) return;
   shared.pacer.await_turn(params.pacing, kFirstOwnBarrier + 2);
   shared.q_filled.wait(0);
   shared.dout_filled.wait(0);
-  if constexpr (kPass == MlaPass::kBound) {
-    bound_keys(shared, params.dkv, tiles);
-  } else {
-    Scatterer<Traits, kPass == MlaPass::kAddFixedPoint, kPaired>(shared).run(params.dkv, tiles);
-  }
+  Scatterer<Traits, kFixedPoint, kPaired>(shared).run(params.dkv, tiles);
   shared.pacer.end(params.pacing);
 }
 

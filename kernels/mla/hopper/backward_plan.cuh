@@ -11,11 +11,11 @@ namespace foveal::hopper::mla_backward_roles {
 /// P and then dS of every tile pass through one buffer. In that order:
 enum NamedBarrier {
   kBufferFree = 1,    // everyone is done with the dS before
-  kWeightsWritten,    // for the warpgroup that makes dS
   kWeightsToScatter,  // for the scatterer
   kWeightsTaken,      // by the scatterer
   kGradientsWritten,  // for the two products of dQ
   kGradientsToScatter,
+  kDeltasWritten,  // once, by the summer
   kFirstOwnBarrier,
 };
 inline constexpr int kTwoWarpgroups = 2 * kWarpgroupThreads;

@@ -273,7 +273,7 @@ class Loader {
       }
       const bool is_drawer = kBegin == 0 && thread_index_anew() == kWarpgroupThreads;
       const int ticket = Tickets::draw(params_, is_drawer);
-      used_ = read_used_keys(params_, Item(params_, number).query);
+      used_ = read_used_keys(params_.used[Item(params_, number).query]);
       if (is_drawer) shared_.tickets.post(params_, turn_ + 1, ticket);
       __syncwarp();
     }

@@ -42,8 +42,8 @@ __device__ inline Tile<kMlaWarpKeys, kPanelColumns>& warp_rows(MlaPanel& panel,
 }
 
 /// Lets the compiler keep a query's keys in uniform registers.
-__device__ inline UsedKeys read_used_keys(const MlaParams& params, int query) {
-  const UsedKeys used = params.used[query];
+__device__ inline UsedKeys read_used_keys(const UsedKeys& stored) {
+  const UsedKeys used = stored;
   // Only a reduction puts its result there at once.
   const auto move = [](u32 word) { return __reduce_or_sync(kAllLanes, word); };
   const u64 list = reinterpret_cast<u64>(used.list);
@@ -57,8 +57,8 @@ class WarpKeys {
   WarpKeys() = default;
 
   /// Starts to read the keys of the tile from `slot`. They are first needed by a copy, so it can run ahead.
-  __device__ WarpKeys(const UsedKeys& used, int slot) {
-    slot += threadIdx.x / 32 % 4 * kMlaWarpKeys + lane_index() % kMlaWarpKeys;
+  __device__ WarpKeys(const UsedKeys& used, int slot, u32 thread = threadIdx.x) {
+    slot += thread / 32 % 4 * kMlaWarpKeys + thread % kMlaWarpKeys;
     key_ = slot < used.count ? used.first + slot : -1;
     // A branch here would make the compiler take its callers' loops for divergent.
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.s32 %0, [%1]; }"
@@ -79,7 +79,7 @@ class WarpKeys {
   /// must follow. What the table lacks becomes zeros, so that no other key's NaN can reach a product.
   template <class Traits, int kBegin, int kEnd, int kColumns>
   __device__ void load(Tile<kMlaKeys, kColumns>& tile, Barrier& filled, const MlaParams& params,
-                       bool is_range) const {
+                       bool is_range, u32 thread = threadIdx.x) const {
     if (is_range && __all_sync(kAllLanes, key_ >= 0)) {
       using Box = Tile<kMlaWarpKeys, kPanelColumns>;
       const int first_key = (*this)[0];
@@ -97,10 +97,10 @@ class WarpKeys {
     }
 
     // Eight lanes copy each row. Four rows further down, the swizzle flips one bit of the address.
-    const u32 chunk = threadIdx.x % 8;
-    const u32 row = threadIdx.x % 32 / 8;
+    const u32 chunk = thread % 8;
+    const u32 row = thread % 32 / 8;
     const u32 first_to =
-        tile.panel_address(0) + (threadIdx.x / 32 % 4 * kMlaWarpKeys + row) * 128 + (chunk ^ row) * 16;
+        tile.panel_address(0) + (thread / 32 % 4 * kMlaWarpKeys + row) * 128 + (chunk ^ row) * 16;
     const char* table = reinterpret_cast<const char*>(params.kv.data) + 16 * chunk;
 #pragma unroll
     for (int i = 0; i < kMlaWarpKeys / 4; ++i) {

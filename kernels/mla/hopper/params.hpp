@@ -26,7 +26,7 @@ struct MlaParams {
   float* lse;         // [query, head]
   const float* sink;  // may be null
   const UsedKeys* used;
-  int* ticket;  // the forward's work items drawn so far
+  int* ticket;  // the work items that a persistent kernel has drawn so far
   float scale;
   int queries;
   int heads;
@@ -42,11 +42,43 @@ struct MlaForwardParams {
   MlaRecords records;  // only for the kernel that leaves them
 };
 
-/// What a backward kernel does with its share of dKV.
-enum class MlaPass {
-  kAddFloats,
-  kBound,          // adds only the magnitude of each row to `bounds`, and writes nothing else
-  kAddFixedPoint,  // to a table that `mla_convert_table` has prepared
+/// What the rows of a backward's work items are.
+enum class MlaRows {
+  kHeads,        // of one query
+  kPairedHeads,  // the same, and the two blocks of a cluster add their dKV up before the table does
+  kGroups,       // see `MlaGroups`
+};
+
+inline constexpr int kMlaMostGroupQueries = 8;
+
+/// With few heads, consecutive queries form groups. A group is one work item over the union of its keys, or
+/// else an item for each query.
+struct MlaGroups {
+  UsedKeys* united;        // [group]; no keys if its queries stay apart
+  unsigned char* viewers;  // [group, slot]: for a united list, bit i says that query i sees the slot's key
+  i64 slots;               // even
+  int count;
+  int rows_log2;  // of the rows that one query takes
+
+  constexpr int size() const { return kMlaHeads >> rows_log2; }
+};
+
+inline constexpr int kMlaArrangeThreads = 256;
+
+struct MlaSortParams {
+  UsedKeys* used;
+  int* sorted;  // [query, slot]
+  int slots;
+};
+
+struct MlaUniteParams {
+  const UsedKeys* used;
+  MlaGroups groups;
+  int* lists;  // [group, slot]
+  int queries;
+  /// The waves of blocks that the backward takes if all groups are united, and if none is.
+  int united_waves;
+  int separate_waves;
 };
 
 /// A key's bound is an exact sum: each bin counts the terms of 16 neighbouring exponents.
@@ -77,6 +109,8 @@ struct MlaBackwardParams {
   i64 dsink_stride;
   const GradScales* scales;  // [query]; null in bf16
   MlaPacing pacing;
+  MlaGroups groups;
+  int items;
 };
 
 }  // namespace foveal::hopper

@@ -56,8 +56,8 @@ struct alignas(128) StripSlot {
   }
 };
 
-/// Adds strips `kStepColumns` apart, as floats or in fixed point.
-template <class Traits, bool kFixedPoint, int kStepColumns>
+/// Adds `kSteps` strips `kStepColumns` apart, as floats or in fixed point.
+template <class Traits, bool kFixedPoint, int kStepColumns, int kSteps>
 class Scatter {
  public:
   /// Comes before the first strip of a tile is rounded.
@@ -112,7 +112,7 @@ class Scatter {
   static constexpr float kUnitsPerOne = 1 << larger(kFixedPointBits - Element::kLargestExponent, 0);
 
   __device__ bool has_column(int offset) const {
-    return Traits::kKeyDim % kStepColumns == 0 || column_ + offset < Traits::kKeyDim;
+    return Traits::kKeyDim == kSteps * kStepColumns || column_ + offset < Traits::kKeyDim;
   }
 
   __device__ void add_four(int row, float2 low, float2 high) const {

@@ -30,8 +30,9 @@ std::int64_t upstream_bytes(const TensorView& dout) {
 
 }  // namespace
 
-Chunks::Chunks(const Context& context, const ops::MlaAttentionGradProblem& problem, std::int64_t most_queries)
-    : Chunks(context, problem.forward, upstream_bytes(problem.dout),
+Chunks::Chunks(const Context& context, const ops::MlaAttentionGradProblem& problem, std::int64_t most_queries,
+               std::int64_t own_query_bytes)
+    : Chunks(context, problem.forward, upstream_bytes(problem.dout) + own_query_bytes,
              std::min(most_queries, problem.dout.size(0))) {}
 
 Chunks::Chunks(const Context& context, const ops::MlaAttentionProblem& problem, std::int64_t more_query_bytes,
@@ -51,10 +52,11 @@ Chunks::Chunks(const Context& context, const ops::MlaAttentionProblem& problem, 
 
 void Chunks::for_each(const std::function<void(const Chunk&)>& visit) const {
   for (const ops::Chunk& queries : ops::chunks(problem_.q.size(0), size_)) {
-    const Chunk chunk = {queries, used_.data_as<UsedKeys>(), used_.select(0, size_).data_as<int>()};
+    const Chunk chunk = {queries, used_.data_as<UsedKeys>(), compacted_.data_as<int>(),
+                         used_.select(0, size_).data_as<int>()};
     const ListKeysParams list = {.visible = visible_keys(problem_.keys, problem_.kv.size(0), chunk.begin),
-                                 .used = used_.data_as<UsedKeys>(),
-                                 .compacted = compacted_.data_as<int>(),
+                                 .used = chunk.used,
+                                 .compacted = chunk.lists,
                                  .counters = chunk.counters,
                                  .queries = chunk.queries()};
     runtime::launch(context_, problem_.q.device(), list_kernel(problem_.keys.indices.has_value()),

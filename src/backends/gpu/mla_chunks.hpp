@@ -23,7 +23,8 @@ std::string mla_traits(const char* name, const ops::MlaAttentionProblem& problem
 
 /// Consecutive queries, whose keys are listed.
 struct Chunk : ops::Chunk {
-  const UsedKeys* used;
+  UsedKeys* used;
+  int* lists;     // [query, slot]: room for each query's list, where `used` may point
   int* counters;  // kListCounters, zero at first
 
   int queries() const { return static_cast<int>(end - begin); }
@@ -34,8 +35,10 @@ class Chunks {
  public:
   Chunks(const Context& context, const ops::MlaAttentionProblem& problem)
       : Chunks(context, problem, 0, problem.q.size(0)) {}
-  /// For a backward. A chunk has at most `most_queries`.
-  Chunks(const Context& context, const ops::MlaAttentionGradProblem& problem, std::int64_t most_queries);
+  /// For a backward. A chunk has at most `most_queries`, for each of which the caller takes
+  /// `own_query_bytes`.
+  Chunks(const Context& context, const ops::MlaAttentionGradProblem& problem, std::int64_t most_queries,
+         std::int64_t own_query_bytes = 0);
 
   /// The queries of the largest.
   std::int64_t size() const { return size_; }

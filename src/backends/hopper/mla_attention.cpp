@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <string>
 
 #include "backends/gpu/key_tables.hpp"
@@ -16,10 +17,8 @@ using runtime::KernelSpec;
 
 constexpr const char* kTraits = "foveal::hopper::MlaTraits";
 
-KernelSpec backward_kernel(const ops::MlaAttentionProblem& problem, const std::string& pass, bool paired) {
-  return {"mla/hopper/backward.cuh",
-          instantiate("foveal::hopper::mla_backward", mla_traits(kTraits, problem),
-                      "foveal::hopper::MlaPass::" + pass, Named{"paired", paired})};
+KernelSpec arrange_kernel(const char* name) {
+  return {"mla/hopper/arrange_keys.cuh", instantiate(name, Named{"threads", kMlaArrangeThreads})};
 }
 
 KernelSpec convert_kernel(bool to_fixed_point) {
@@ -32,12 +31,13 @@ runtime::LaunchShape warp_for_each(std::int64_t count) {
   return {.blocks = ceil_div<std::int64_t>(count, kMlaHelperWarps), .threads = 32 * kMlaHelperWarps};
 }
 
-TensorMap heads_map(const TensorView& heads) {
-  return runtime::make_tensor_map(heads.unsqueeze(0), {1, 1, kMlaHeads, kPanelColumns});
+TensorMap heads_map(const TensorView& heads, int query_rows) {
+  return runtime::make_tensor_map(heads.unsqueeze(0), {1, 1, query_rows, kPanelColumns});
 }
 
-MlaParams forward_params(const ops::MlaAttentionProblem& problem, const Chunk& chunk) {
-  return {.q = heads_map(chunk.of(problem.q)),
+MlaParams forward_params(const ops::MlaAttentionProblem& problem, const Chunk& chunk,
+                         int query_rows = kMlaHeads) {
+  return {.q = heads_map(chunk.of(problem.q), query_rows),
           .kv_map = runtime::make_tensor_map(problem.kv.unsqueeze(0).unsqueeze(0),
                                              {1, 1, kMlaWarpKeys, kPanelColumns}),
           .kv = row_table(problem.kv),
@@ -61,6 +61,23 @@ std::int64_t most_queries(const ops::MlaAttentionGradProblem& problem) {
   return problem.dq.dtype() == DType::kFloat16 ? 512 : 4096;
 }
 
+/// In fp16 each query has scales of its own, so its dKV cannot share a GEMM with another's.
+int query_rows(const ops::MlaAttentionProblem& problem) {
+  if (problem.q.dtype() == DType::kFloat16) return kMlaHeads;
+  const auto heads = static_cast<unsigned>(size(problem.q, 1));
+  return std::clamp(static_cast<int>(std::bit_ceil(heads)), kMlaHeads / kMlaMostGroupQueries, kMlaHeads);
+}
+
+std::int64_t slots_of(const ops::MlaAttentionProblem& problem) {
+  return problem.keys.indices ? problem.keys.indices->size(1) : 0;
+}
+
+/// The order of the keys matters once the table and the keys no longer fit in L2 with room to spare.
+bool sorts_keys(const Target& target, const ops::MlaAttentionGradProblem& problem) {
+  return slots_of(problem.forward) > kMlaKeys &&
+         problem.dkv.numel() * size_of(DType::kFloat32) > target.gpu->l2_bytes / 2;
+}
+
 /// CTAs need to keep in step only if the table is too large for L2.
 int paced_waves(const Target& target, const ops::MlaAttentionGradProblem& problem) {
   if (problem.dkv.numel() * size_of(DType::kFloat32) <= target.gpu->l2_bytes) return 0;
@@ -80,12 +97,21 @@ class Backward {
         device_(problem.dq.device()),
         multiprocessors_(target.gpu->multiprocessors),
         plan_(plan),
-        chunks_(context, problem, plan.most_queries),
+        group_size_(kMlaHeads / plan.query_rows),
+        chunks_(context, problem, plan.most_queries,
+                group_size_ > 1 ? kUnionSlotBytes * slots_of(problem.forward) + std::int64_t{sizeof(UsedKeys)}
+                                : 0),
         upstream_(context, problem, chunks_.size()),
         dsink_(context, problem.dsink, chunks_.size()) {
     if (problem.deterministic) {
       bounds_ = scratch({problem.dkv.size(0), kMlaBoundBins}, DType::kInt64);
       units_ = scratch({problem.dkv.size(0)}, DType::kFloat32);
+    }
+    if (group_size_ > 1) {
+      const std::int64_t groups = ceil_div<std::int64_t>(chunks_.size(), group_size_);
+      united_ = scratch({groups, sizeof(UsedKeys)}, DType::kUInt8);
+      united_lists_ = scratch({groups, group_size_ * slots_of(problem.forward)}, DType::kInt32);
+      viewers_ = scratch(united_lists_.shape(), DType::kUInt8);
     }
   }
 
@@ -96,26 +122,49 @@ class Backward {
         runtime::launch(context_, device_, convert_kernel(to_fixed_point), warp_for_each(params.dkv.keys),
                         &params.dkv);
       };
+      if (plan_.sorts_keys) sort_keys(chunk);
+      if (group_size_ > 1) unite_keys(chunk, params.groups);
       if (plan_.bounding_pass) {
         runtime::fill(context_, bounds_, 0);
-        run_pass(*plan_.bounding_pass, params, /*is_paired=*/false);
+        run_pass(*plan_.bounding_pass, params, std::min(params.items, multiprocessors_), false);
         convert_table(true);
       }
-      if (plan_.paced_waves > 0) params.pacing = {chunk.counters, multiprocessors_, plan_.paced_waves};
-      run_pass(plan_.main_pass, params, plan_.is_paired);
+      if (plan_.paced_waves > 0) params.pacing = {chunk.counters + 1, multiprocessors_, plan_.paced_waves};
+      run_pass(plan_.main_pass, params, params.items, plan_.is_paired);
       if (plan_.bounding_pass) convert_table(false);
       dsink_.settle(chunk.queries());
     });
   }
 
  private:
+  static constexpr std::int64_t kUnionSlotBytes = sizeof(int) + 1;  // a key and its viewers
+
+  void sort_keys(const Chunk& chunk) const {
+    const MlaSortParams params = {chunk.used, chunk.lists, static_cast<int>(slots_of(problem_.forward))};
+    runtime::launch(context_, device_, arrange_kernel("foveal::hopper::mla_sort_keys"),
+                    {chunk.queries(), kMlaArrangeThreads}, &params);
+  }
+
+  void unite_keys(const Chunk& chunk, const MlaGroups& groups) const {
+    const MlaUniteParams params = {.used = chunk.used,
+                                   .groups = groups,
+                                   .lists = united_lists_.data_as<int>(),
+                                   .queries = chunk.queries(),
+                                   .united_waves = ceil_div(groups.count, multiprocessors_),
+                                   .separate_waves = ceil_div(chunk.queries(), multiprocessors_)};
+    runtime::launch(context_, device_, arrange_kernel("foveal::hopper::mla_unite_keys"),
+                    {groups.count, kMlaArrangeThreads}, &params);
+  }
+
   Tensor scratch(const Dims& shape, DType dtype) const {
     return runtime::allocate_scratch(context_, shape, dtype, device_);
   }
 
   MlaBackwardParams params_of(const Chunk& chunk) const {
-    return {.forward = forward_params(problem_.forward, chunk),
-            .dout = heads_map(upstream_.prepare(chunk)),
+    const MlaParams forward = forward_params(problem_.forward, chunk, plan_.query_rows);
+    const int groups = ceil_div(chunk.queries(), group_size_);
+    return {.forward = forward,
+            .dout = heads_map(upstream_.prepare(chunk), plan_.query_rows),
             .dq = head_rows(chunk.of(problem_.dq)),
             .dkv = {.sums = problem_.dkv.data_as<float>(),
                     .bounds = bounds_.data_as<u64>(),
@@ -125,12 +174,18 @@ class Backward {
             .dlse = data_or_null<float>(chunk.of(problem_.dlse)),
             .dsink = dsink_.data(),
             .dsink_stride = dsink_.stride(),
-            .scales = upstream_.scales()};
+            .scales = upstream_.scales(),
+            .groups = {.united = united_.data_as<UsedKeys>(),
+                       .viewers = viewers_.data_as<unsigned char>(),
+                       .slots = group_size_ * slots_of(problem_.forward),
+                       .count = groups,
+                       .rows_log2 = std::countr_zero(static_cast<unsigned>(plan_.query_rows))},
+            .items = groups * group_size_ * forward.head_groups};
   }
 
-  void run_pass(const KernelSpec& kernel, const MlaBackwardParams& params, bool is_paired) const {
+  void run_pass(const KernelSpec& kernel, const MlaBackwardParams& params, int blocks, bool is_paired) const {
     runtime::launch(context_, device_, kernel,
-                    {.blocks = std::int64_t{params.forward.queries} * params.forward.head_groups,
+                    {.blocks = blocks,
                      .threads = kMlaThreads,
                      .shared_bytes = kMaxSharedBytes,
                      .cluster_blocks = is_paired ? 2 : 1},
@@ -142,11 +197,15 @@ class Backward {
   Device device_;
   int multiprocessors_;
   const MlaBackwardPlan& plan_;
+  int group_size_;
   Chunks chunks_;
   Upstream upstream_;
   SinkShares dsink_;
   Tensor bounds_;
   Tensor units_;
+  Tensor united_;
+  Tensor united_lists_;
+  Tensor viewers_;
 };
 
 }  // namespace
@@ -175,12 +234,23 @@ void mla_forward(const Context& context, const Target& target, const ops::MlaAtt
 MlaBackwardPlan plan_mla_backward(const Target& target, const ops::MlaAttentionGradProblem& problem) {
   const ops::MlaAttentionProblem& inputs = problem.forward;
   const bool is_paired = ceil_div(size(inputs.q, 1), kMlaHeads) % 2 == 0;
-  MlaBackwardPlan plan = {.main_pass = backward_kernel(
-                              inputs, problem.deterministic ? "kAddFixedPoint" : "kAddFloats", is_paired),
-                          .is_paired = is_paired,
-                          .most_queries = most_queries(problem),
-                          .paced_waves = paced_waves(target, problem)};
-  if (problem.deterministic) plan.bounding_pass = backward_kernel(inputs, "kBound", /*paired=*/false);
+  const int rows = query_rows(inputs);
+  const bool is_grouped = rows < kMlaHeads;
+  const std::string kind = is_grouped ? "kGroups" : is_paired ? "kPairedHeads" : "kHeads";
+  const std::string traits = mla_traits(kTraits, inputs);
+  MlaBackwardPlan plan = {
+      .main_pass = {"mla/hopper/backward.cuh",
+                    instantiate("foveal::hopper::mla_backward", traits, "foveal::hopper::MlaRows::" + kind,
+                                Named{"fixed_point", problem.deterministic})},
+      .is_paired = is_paired,
+      .query_rows = rows,
+      .sorts_keys = sorts_keys(target, problem),
+      .most_queries = most_queries(problem),
+      .paced_waves = paced_waves(target, problem)};
+  if (problem.deterministic) {
+    plan.bounding_pass = {"mla/hopper/bound.cuh",
+                          instantiate("foveal::hopper::mla_bound", traits, Named{"grouped", is_grouped})};
+  }
   return plan;
 }
 

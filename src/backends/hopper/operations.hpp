@@ -23,7 +23,9 @@ void mla_forward(const Context& context, const Target& target, const ops::MlaAtt
 struct MlaBackwardPlan {
   runtime::KernelSpec main_pass;
   std::optional<runtime::KernelSpec> bounding_pass;
-  bool is_paired;             // the CTAs of a query form clusters of two
+  bool is_paired;  // the CTAs of a query form clusters of two
+  int query_rows;  // of a work item's 64 that one query takes; if fewer, queries form groups
+  bool sorts_keys;
   std::int64_t most_queries;  // of one launch
   int paced_waves;            // after so many, the CTAs are lined up again; 0 if they run free
 };

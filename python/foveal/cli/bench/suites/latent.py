@@ -23,6 +23,13 @@ def random_selection(
     return torch.cat(parts)
 
 
+def correlated_selection(queries: int, keys: int, slots: int, device: torch.device) -> torch.Tensor:
+    """The best keys by a shared score plus a quarter as much noise: a model of a trained indexer."""
+    shared = torch.randn(keys, device=device)
+    noises = (torch.randn(rows.stop - rows.start, keys, device=device) for rows in chunks(queries))
+    return torch.cat([(shared + 0.25 * noise).topk(slots).indices.int().sort().values for noise in noises])
+
+
 def count_pairs(queries: int, keys: int, slots: int | None) -> int:
     """Without slots, the queries are causal and aligned to the last key."""
     return queries * slots if slots else queries * keys - queries * (queries - 1) // 2

@@ -12,6 +12,7 @@ from foveal.cli.bench.case import Case, Checker, Implementation, Passes, Tensors
 from foveal.cli.bench.suites.latent import (
     Visible,
     concatenate,
+    correlated_selection,
     count_pairs,
     float_leaf,
     random_selection,
@@ -29,6 +30,7 @@ class LatentAttention(Case):
     queries: int = 4096
     slots: int | None = 2048  # None: causal ranges
     ascending: bool = True
+    correlated: bool = False
     width: int = 576
     value_dim: int = 512
 
@@ -37,7 +39,7 @@ class LatentAttention(Case):
         return float(self.width**-0.5)
 
     def description(self) -> str:
-        order = "ascending" if self.ascending else "unsorted"
+        order = "correlated" if self.correlated else "ascending" if self.ascending else "unsorted"
         seen = (
             f"{self.slots:,} {order} of {self.keys:,} keys" if self.slots else f"causal on {self.keys:,} keys"
         )
@@ -56,7 +58,9 @@ class LatentAttention(Case):
             "kv": normal(device, self.keys, self.width),
             "dout": normal(device, self.queries, self.heads, self.value_dim),
         }
-        if self.slots:
+        if self.slots and self.correlated:
+            inputs["indices"] = correlated_selection(self.queries, self.keys, self.slots, device)
+        elif self.slots:
             inputs["indices"] = random_selection(self.queries, self.keys, self.slots, device, self.ascending)
         return inputs
 
@@ -68,7 +72,7 @@ class LatentAttention(Case):
         if self.slots and device_type == "cuda":
             chosen.append(Implementation("flashmla", self.bind_flashmla, package="flash_mla"))
             chosen.append(Implementation("cudnn-frontend", self.bind_cudnn_frontend, package="cudnn"))
-        if self.ascending:  # It is slow, so it runs on one order only.
+        if self.ascending and not self.correlated:  # It is slow, so it runs on one kind of selection only.
             chosen.append(Implementation("pytorch", self.bind_pytorch))
         return chosen
 
@@ -151,7 +155,9 @@ CASES = [
     *(replace(case, name=f"{case.name}-unsorted", ascending=False) for case in SPARSE_CASES),
     LatentAttention("h32-8k", 32, 8192),
     LatentAttention("h16-8k", 16, 8192),
+    *(LatentAttention(f"h{heads}-8k-correlated", heads, 8192, correlated=True) for heads in (64, 32, 16, 8)),
     # As many pairs as the sparse cases have, so the times compare directly.
     LatentAttention("h128-causal", 128, 4096, slots=None),
     LatentAttention("h64-causal", 64, 4096, slots=None),
+    LatentAttention("h16-causal", 16, 4096, slots=None),
 ]

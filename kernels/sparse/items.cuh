@@ -22,7 +22,7 @@ __device__ inline int count_keys(const KeyMask& mask) {
 }
 
 /// A barrier for all warps, which may come to it in the code of different roles.
-__device__ inline void meet_in_cta() { named_meet(2, blockDim.x); }
+__device__ inline void meet_in_cta() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 /// The item that a CTA is working on, in its shared memory.
 struct alignas(128) HeldItem {
@@ -46,10 +46,7 @@ struct alignas(128) HeldItem {
     const int items = index.counters->items;
     const int heads_per_item = params.selections.per_query > 1 ? 1 : params.chunk.kv_heads;
     meet_in_cta();
-    if (ticket >= items * heads_per_item * passes_per_head) {
-      meet_in_cta();  // No warp exits while another reads the ticket, which racecheck would take for a race.
-      return false;
-    }
+    if (ticket >= items * heads_per_item * passes_per_head) return false;
     const int round = ticket / items;
     const Item* own = index.items + ticket % items;
     const Item item = *own;

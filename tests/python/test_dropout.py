@@ -96,6 +96,7 @@ def test_each_replay_of_a_cuda_graph_has_its_own_pattern(gpu):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         kept = kept_weights(*SIZES, gpu, dropout_p=0.5)
+    torch.cuda.synchronize()  # The capture sets the generator's state on a stream of its own.
     patterns = []
     for seed in (1, 2, 1):
         torch.manual_seed(seed)

@@ -259,7 +259,8 @@ def training_step(model, *arguments, device, **named):
 
 
 def assert_same_when_activated(model, *arguments, device, wrap=lambda model: model, **named):
-    with no_kernel_work():
+    # PyTorch's default on Hopper, cuDNN, has given NaN gradients in these tests.
+    with no_kernel_work(), sdpa_kernel(SDPBackend.MATH):
         expected = training_step(model, *arguments, device=device, **named)
     assert all(each.isfinite().all() for each in expected), "PyTorch's own results are not finite"
     foveal.activate()

@@ -22,7 +22,10 @@ __device__ inline int count_keys(const KeyMask& mask) {
 }
 
 /// A barrier for all warps, which may come to it in the code of different roles.
-__device__ inline void meet_in_cta() { asm volatile("barrier.sync 0;" ::: "memory"); }
+__device__ inline void meet_in_cta() {
+  __syncwarp();
+  asm volatile("barrier.sync 0;" ::: "memory");
+}
 
 /// The item that a CTA is working on, in its shared memory.
 struct alignas(128) HeldItem {

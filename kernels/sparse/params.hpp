@@ -195,9 +195,10 @@ inline constexpr int kItemThreads = kTileKeys / 16 * 32;
 // The key-major schedule.
 
 /// The softmax of one block.
-struct alignas(8) BlockTotal {
+struct BlockTotal {
   float top;
   float sum;
+  float unit;  // of its partial output
 };
 
 /// What each block gives to the output, or to dQ: [key head, query, slot, head] rows, for a chunk. Of each 32

@@ -195,5 +195,6 @@ def divided_layers(device):
         assert_same_bytes(foveal.export_state_dict(whole, "hf", quantize="fp8"), published)
 
 
-def test_divided_layers(device):
-    run_on_ranks({"divided layers": divided_layers}, 2, device)
+def test_divided_layers():
+    """Gloo cannot gather a DTensor on a GPU."""
+    run_on_ranks({"divided layers": divided_layers}, 2, "cpu")

@@ -50,7 +50,7 @@ LIMITS = [
     (mla, "v_dim", 512, 8),
     (topk, "count", MOST_TOKENS, 1),
     (topk, "heads", 64, 1),
-    (topk, "width", 128, 8),
+    (topk, "width", 256, 8),
     (loss, "width", 576, 8),
     (ranges, "tokens", MOST_TOKENS, 1),
 ]

@@ -1,5 +1,7 @@
 """`scaled_dot_product_attention`, and `activate`, against PyTorch's own."""
 
+import contextlib
+import functools
 import warnings
 from functools import partial
 
@@ -258,9 +260,10 @@ def training_step(model, *arguments, device, **named):
     return out, *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
 
 
-def assert_same_when_activated(model, *arguments, device, wrap=lambda model: model, **named):
-    # PyTorch's default on Hopper, cuDNN, has given NaN gradients in these tests.
-    with no_kernel_work(), sdpa_kernel(SDPBackend.MATH):
+def assert_same_when_activated(
+    model, *arguments, device, wrap=lambda model: model, reference=contextlib.nullcontext, **named
+):
+    with no_kernel_work(), reference():
         expected = training_step(model, *arguments, device=device, **named)
     assert all(each.isfinite().all() for each in expected), "PyTorch's own results are not finite"
     foveal.activate()
@@ -327,7 +330,9 @@ def test_diffusers_transformer(device):
     shapes = {"hidden_states": (2, 16, 4), "encoder_hidden_states": (2, 7, 32), "pooled_projections": (2, 32)}
     shapes |= {"timestep": (2,), "img_ids": (16, 3), "txt_ids": (7, 3)}
     inputs = {name: torch.rand(shape, device=device) for name, shape in shapes.items()}
-    assert_same_when_activated(model, device=device, return_dict=False, **inputs)
+    # PyTorch's default on Hopper, cuDNN, gives this model NaN gradients when fresh memory holds NaN.
+    reference = functools.partial(sdpa_kernel, SDPBackend.MATH)
+    assert_same_when_activated(model, device=device, reference=reference, return_dict=False, **inputs)
 
 
 def test_what_foveal_cannot_run_goes_to_pytorch_with_one_warning(device, activated, monkeypatch):

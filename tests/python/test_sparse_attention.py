@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
-from harness import BF16, FP16, LAYOUTS, NAN, assert_identical, assert_zero, int32, no_kernel_work
+from harness import BF16, FP16, LAYOUTS, NAN, assert_identical, assert_zero, in_float64, int32, no_kernel_work
 from latent_cases import RANGES
 from sparse_cases import selected_keys, sparse
 
@@ -55,6 +55,15 @@ def test_keys_and_values_with_large_means(device, shifted, block_size, slots):
     for name in shifted:
         case.inputs[name].add_(8)
     case.check()
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(BF16, 1e-20), (BF16, 1.0), (BF16, 1e20), (FP16, 1.0)])
+def test_the_blocks_outputs_are_rounded_once(device, dtype, size):
+    """A second rounding would add a tenth to the error, and to that of dO·O."""
+    case = sparse(device, 20, 600, 8, 64, dtype=dtype)
+    case.inputs["v"].add_(8).mul_(size)
+    exact = case.formula(**in_float64(case.inputs), **case.options)[0]
+    assert (case.forward()[0] - exact).norm() < 1.05 * (exact.to(dtype) - exact).norm()
 
 
 @pytest.mark.parametrize("size", [2e-5, 2000.0])

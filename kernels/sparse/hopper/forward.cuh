@@ -25,6 +25,27 @@ __device__ inline BlockTotal exponentiate_row(Accumulator<kTileKeys>& scores, in
   return {__fmul_rn(top, scale), lanes_sum<4>(sum)};
 }
 
+/// Stores one of the thread's rows of a block's output, times `factor`, and returns the unit that it has.
+///
+/// A second rounding to the output's own precision would show in delta = dO·O. So fp16 is kept in floats, and
+/// bf16 in fp16, which has three more bits once the row is scaled into its range.
+template <class Element, int kColumns>
+__device__ float store_output(const Accumulator<kColumns>& out, int half, float factor,
+                              const Partials& partials, i64 row) {
+  int exponent = 0;
+  if constexpr (!kHasNarrowRange<Element>) {
+    float largest = 0.f;
+#pragma unroll
+    for (int i = 2 * half; i < out.kSize; i += 4)
+      largest = fmaxf(largest, fmaxf(fabsf(out[i]), fabsf(out[i + 1])));
+    exponent = larger(exponent_above(lanes_max<4>(largest) * factor) - Float16::kLargestExponent, -100);
+  }
+  if (row >= 0)
+    store_partial<Float16, kHasNarrowRange<Element>>(out, half, factor * power_of_two(-exponent), partials,
+                                                     row * kColumns);
+  return power_of_two(exponent);
+}
+
 template <class Element, BlockPlan kPlan>
 __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
     const __grid_constant__ BlockParams<ForwardParams> params) {
@@ -115,8 +136,8 @@ __global__ __launch_bounds__(kItemThreads, 2) void block_forward(
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const i64 partial = of_half(own_partial, half);
-        if (partial >= 0)
-          store_partial<Element, false>(out, half, factors[half], params.partials, partial * kPlan.value_dim);
+        const float unit = store_output<Element>(out, half, factors[half], params.partials, partial);
+        if (partial >= 0 && fragment_column() == 0) params.partials.totals[partial].unit = unit;
       }
     }
   }

@@ -35,14 +35,14 @@ class MergedPiece {
     }
   }
 
-  __device__ void add(const float* from) {
+  __device__ void add(const float* from, float weight) {
 #pragma unroll
     for (int i = 0; i < 8; i += 4) {
       const float4 four = __ldcs(reinterpret_cast<const float4*>(from + i));
-      sums_[i] += four.x;
-      sums_[i + 1] += four.y;
-      sums_[i + 2] += four.z;
-      sums_[i + 3] += four.w;
+      sums_[i] = fmaf(four.x, weight, sums_[i]);
+      sums_[i + 1] = fmaf(four.y, weight, sums_[i + 1]);
+      sums_[i + 2] = fmaf(four.z, weight, sums_[i + 2]);
+      sums_[i + 3] = fmaf(four.w, weight, sums_[i + 3]);
     }
   }
 
@@ -76,7 +76,7 @@ __global__ __launch_bounds__(kMergeThreads) void merge_outputs(
   MergedPiece piece(call, columns);
   if (!piece.exists) return;
   const BlockTotal* totals = params.partials.totals + piece.first_row;
-  const u16* rows = static_cast<const u16*>(params.partials.rows) + piece.first_row * columns + piece.column;
+  const i64 first = piece.first_row * columns + piece.column;
   float top = -kInfinity;
 #pragma unroll 8
   for (int slot = 0; slot < piece.blocks; ++slot) top = fmaxf(top, totals[i64{slot} * call.group].top);
@@ -88,7 +88,12 @@ __global__ __launch_bounds__(kMergeThreads) void merge_outputs(
     const BlockTotal block = totals[row];
     const float weight = __fmul_rn(block.sum, fast_exp(block.top - origin));
     sum += weight;
-    piece.add<Element>(rows + row * columns, weight);
+    const i64 offset = first + row * columns;
+    if constexpr (kHasNarrowRange<Element>) {
+      piece.add(static_cast<const float*>(params.partials.rows) + offset, weight);
+    } else {
+      piece.add<Float16>(static_cast<const u16*>(params.partials.rows) + offset, weight * block.unit);
+    }
   }
   const RowTotal total = total_of_row(top, sum, call.sink ? call.sink[piece.head] : -kInfinity);
   piece.store<Element>(call.out, total.factor, call.value_dim);
@@ -105,7 +110,7 @@ __global__ __launch_bounds__(kMergeThreads) void merge_query_grads(
   for (int slot = 0; slot < piece.blocks; ++slot) {
     const i64 offset = (piece.first_row + i64{slot} * call.group) * params.partials.columns + piece.column;
     if constexpr (kHasNarrowRange<Element>) {
-      piece.add(static_cast<const float*>(params.partials.rows) + offset);
+      piece.add(static_cast<const float*>(params.partials.rows) + offset, 1.f);
     } else {
       piece.add<Element>(static_cast<const u16*>(params.partials.rows) + offset, 1.f);
     }

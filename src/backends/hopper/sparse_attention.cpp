@@ -48,7 +48,7 @@ void run_in_chunks(const Context& context, const Target& target, const ops::Spar
   };
   checked_items(rows * chunks.queries() * chunks.kv_heads());
   const Tensor partials = scratch(pass.columns, pass.partial_dtype);
-  const Tensor totals = pass.has_totals ? scratch(2, DType::kFloat32) : Tensor();
+  const Tensor totals = pass.has_totals ? scratch(sizeof(BlockTotal), DType::kUInt8) : Tensor();
   const runtime::KernelSpec merge{"sparse/hopper/merge.cuh", instantiate(pass.merge, problem.q.dtype())};
 
   chunks.for_each([&](const sparse::Chunk& chunk) {
@@ -89,7 +89,7 @@ void sparse_forward(const Context& context, const Target& target, const ops::Spa
                 {std::int64_t{2} * target.persistent_blocks(), kItemThreads, plan.forward_bytes()}},
        .merge = "foveal::sparse::merge_outputs",
        .columns = plan.value_dim,
-       .partial_dtype = dtype,
+       .partial_dtype = dtype == DType::kFloat16 ? DType::kFloat32 : DType::kFloat16,
        .has_totals = true});
 }
 

@@ -90,7 +90,8 @@ def test_a_margin_changes_no_bit(device, kind):
 def test_a_margin_shrinks_the_grids(device, monkeypatch, capfd):
     biased = dense(device, 150, 150, deterministic=True)
     biased.inputs["bias"] = random(2, 4, 150, 150, device=device)
-    cases = biased, sparse(device, 70, 220, 8, deterministic=True)
+    latent = mla(device, 9, 150, widths=(160, 128), deterministic=True)
+    cases = biased, latent, sparse(device, 70, 220, 8, deterministic=True)
     expected = [case.run() for case in cases]
     monkeypatch.setenv("FOVEAL_LOG", "1")
     with margin(1000):
@@ -99,6 +100,7 @@ def test_a_margin_shrinks_the_grids(device, monkeypatch, capfd):
     grids = dict(re.findall(r"(\w+)<.* on (\d+) CTAs", log := capfd.readouterr().err))
     if "the hopper back end" in log:
         persistent = "flash_forward", "flash_backward", "score_sums", "key_sums_by_tma", "order_visits"
+        persistent += ("mla_bound",)
         assert {name: grids[name] for name in persistent} == dict.fromkeys(persistent, "1")
 
 

@@ -74,9 +74,8 @@ class Warpgroup {
       const float lse[2] = {item.read_lse(0), item.read_lse(1)};
       const float lift = scales_of(item).lift;
       Fragment<round_up(Traits::kKeyDim, 16)> q;
-      shared_.await_stage(use_).read(q, 0);
+      take_rows(q);
       const float largest[2] = {largest_in_row<Element>(q, 0), largest_in_row<Element>(q, 1)};
-      release();
       skip();
       for (u32 tile = 0; static_cast<int>(tile * kMlaKeys) < item.used().count; ++tile) {
         Accumulator<kMlaKeys> scores;
@@ -115,9 +114,8 @@ class Warpgroup {
         return &shared_.await_stage(use_);
       });
       Fragment<round_up(Traits::kValueDim, 16)> dout;
-      shared_.await_stage(use_).read(dout, 0);
+      take_rows(dout);
       const float largest[2] = {largest_in_row<Element>(dout, 0), largest_in_row<Element>(dout, 1)};
-      release();
       for (int slot = 0; slot < item.used().count; slot += kMlaKeys) {
         Accumulator<kMlaKeys> terms;
         start_with_keys(terms, dout, kTurnOfGradients, kTurnOfScores);
@@ -175,6 +173,13 @@ class Warpgroup {
       }
       __syncwarp();
     });
+  }
+
+  template <int kColumns>
+  __device__ void take_rows(Fragment<kColumns>& rows) {
+    shared_.await_stage(use_).read(rows, 0);
+    fence_shared_for_async();  // The release must not overtake the reads.
+    release();
   }
 
   __device__ void release() {

@@ -96,6 +96,7 @@ class Backward {
         problem_(problem),
         device_(problem.dq.device()),
         multiprocessors_(target.gpu->multiprocessors),
+        persistent_blocks_(target.persistent_blocks()),
         plan_(plan),
         group_size_(kMlaHeads / plan.query_rows),
         chunks_(context, problem, plan.most_queries,
@@ -126,7 +127,7 @@ class Backward {
       if (group_size_ > 1) unite_keys(chunk, params.groups);
       if (plan_.bounding_pass) {
         runtime::fill(context_, bounds_, 0);
-        run_pass(*plan_.bounding_pass, params, std::min(params.items, multiprocessors_), false);
+        run_pass(*plan_.bounding_pass, params, std::min(params.items, persistent_blocks_), false);
         convert_table(true);
       }
       if (plan_.paced_waves > 0) params.pacing = {chunk.counters + 1, multiprocessors_, plan_.paced_waves};
@@ -196,6 +197,7 @@ class Backward {
   const ops::MlaAttentionGradProblem& problem_;
   Device device_;
   int multiprocessors_;
+  int persistent_blocks_;
   const MlaBackwardPlan& plan_;
   int group_size_;
   Chunks chunks_;

@@ -78,6 +78,13 @@ def crash(_):
         ("dense, packed", foveal, "mla_attention", one_key_fewer, "lse"),
         ("selection", foveal, "indexer_topk", one_key_fewer, "the selection"),
         ("V4 layer: sparse", tensor_parallel, "indexer_topk", one_key_fewer, "the selection"),
+        ("blocks of 4", foveal, "sparse_attention", one_key_fewer, "times the limit"),
+        ("blocks of 128", foveal, "sparse_attention", one_key_fewer, "times the limit"),
+        ("best keys", foveal, "indexer_topk", one_key_fewer, "the selection"),
+        ("pooled keys", foveal, "indexer_topk", one_key_fewer, "the selection"),
+        ("block indexer: loss", foveal, "indexer_loss", one_key_fewer, "times the limit"),
+        ("one query", foveal, "cached_attention", partial(without, "cache_seqlens"), "times the limit"),
+        ("merge", foveal, "merge_attention", lambda f: lambda outs, lses: f(outs, lses[::-1]), "the limit"),
         ("ALiBi", foveal, "flash_attn_func", crash, "RuntimeError: an illegal instruction"),
     ],
 )

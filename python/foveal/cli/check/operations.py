@@ -118,6 +118,15 @@ def _backward(trial: Trial) -> Shares:
     return trial.expect(flash_formula, inputs, {"out": dout}).shares(results)
 
 
+def _merged(trial: Trial) -> Shares:
+    def function(q: Tensor, k: Tensor, v: Tensor) -> Tensors:
+        parts = [_flash(q=q, k=k[:, keys], v=v[:, keys]) for keys in (slice(100), slice(100, None))]
+        out, lse = foveal.merge_attention([x["out"] for x in parts], [x["lse"] for x in parts])
+        return {"out": out, "lse": lse}
+
+    return trial.compare(function, flash_formula, flash_inputs(trial))
+
+
 def _masked(trial: Trial, build: Callable[[Trial], tuple[foveal.Mask, Tensor]]) -> Shares:
     mask, visible = build(trial)
     shares = trial.compare(
@@ -269,6 +278,111 @@ def _indexer_loss(trial: Trial, sparse: bool) -> Shares:
     return trial.compare(function, formula, _indexer_inputs(trial))
 
 
+def _in_blocks(visible: Tensor, size: int) -> Tensor:
+    """bool [T, blocks, S]: the visible keys of each block. Blocks count from a query's first key."""
+    keys = torch.arange(len(visible), device=visible.device)
+    numbers = (keys - visible.int().argmax(1, True)) // size
+    return visible[:, None] & (numbers[:, None] == keys[: -(-len(keys) // size), None])
+
+
+def _chosen_blocks(trial: Trial, members: Tensor, topk: int) -> tuple[Tensor, Tensor]:
+    """A random selection [T, 2, topk] for each of two key heads, and its keys, bool [2,T,S]."""
+    tokens, blocks, _ = members.shape
+    scores, indices = hide(
+        trial.normal(tokens, 2, blocks, dtype=torch.float32), members.any(2)[:, None]
+    ).topk(topk)
+    indices = indices.where(scores > -math.inf, -1).int()
+    return indices, torch.stack([(as_mask(x, blocks)[..., None] & members).any(1) for x in indices.unbind(1)])
+
+
+def _sparse(trial: Trial, size: int, topk: int) -> Shares:
+    lengths = (size * topk + 141, *_LENGTHS[1:])
+    offsets, tokens = trial.offsets(0, *lengths).cumsum(0, dtype=torch.int32), sum(lengths)
+    starts, ends = foveal.causal_ranges(offsets, tokens)
+    indices, visible = _chosen_blocks(trial, _in_blocks(Documents(lengths, trial.device).causal, size), topk)
+
+    def function(q: Tensor, k: Tensor, v: Tensor, learnable_sink: Tensor) -> Tensors:
+        out, lse = foveal.sparse_attention(
+            q[0],
+            k[0],
+            v[0],
+            indices,
+            block_size=size,
+            starts=starts,
+            ends=ends,
+            learnable_sink=learnable_sink,
+            return_lse=True,
+        )
+        return {"out": out[None], "lse": lse.T[None]}
+
+    inputs = {name: trial.normal(1, tokens, heads, 128) for name, heads in zip("qkv", (8, 2, 2), strict=True)}
+    formula = partial(flash_formula, visible=visible.repeat_interleave(4, 0))
+    return trial.compare(function, formula, inputs | {"learnable_sink": 3 + trial.normal(8)})
+
+
+def _block_topk(trial: Trial, pooled: bool) -> Shares:
+    size, inputs, (keys, visible) = 16, _indexer_inputs(trial), _keys(trial, False)
+    members = _in_blocks(visible, size)
+    if pooled:
+        inputs["index_k"] = inputs["index_k"][: len(visible) // size]
+
+    def formula(rounded: Any = None, **inputs: Tensor) -> Tensors:
+        scores = formulas.index_scores(**inputs)
+        if not pooled:
+            return {"scores": hide(scores[:, None], members).amax(2)}
+        rows = keys["starts"][:, None] // size + torch.arange(members.shape[1], device=trial.device)
+        return {"scores": hide(scores.gather(1, rows.clamp_max(scores.shape[1] - 1)), members.sum(2) == size)}
+
+    index_q, index_k, weights = inputs.values()
+    indices = foveal.indexer_topk(
+        index_q, index_k, weights, 3, **keys, blocks=foveal.Blocks(size, pooled=pooled)
+    )
+    return trial.expect(formula, inputs, {}).selection(indices)
+
+
+def _block_loss(trial: Trial) -> Shares:
+    size, (keys, causal) = 16, _keys(trial, False)
+    indices, visible = _chosen_blocks(trial, _in_blocks(causal, size), 3)
+    indices, visible = indices[:, 0].contiguous(), visible[0]
+    q, k = trial.normal(len(causal), 8, 128), trial.normal(len(causal), 1, 128)
+    lse = _latent_scores(q.double(), k[:, 0].double(), visible).logsumexp(2).T.float()
+
+    def function(**inputs: Any) -> Tensors:
+        target: dict[str, Any] = {"q": q, "kv": k, "lse": lse, "indices": indices, "softmax_scale": _SCALE}
+        return {"loss": foveal.indexer_loss(**inputs, **target, **keys, blocks=foveal.Blocks(size))}
+
+    def formula(rounded: Any = None, **inputs: Tensor) -> Tensors:
+        dtype = inputs["index_q"].dtype
+        probabilities = (_latent_scores(q.to(dtype), k[:, 0].to(dtype), visible) - lse.T[..., None]).exp()
+        return {"loss": formulas.divergence(formulas.index_scores(**inputs), probabilities, visible)}
+
+    return trial.compare(function, formula, _indexer_inputs(trial))
+
+
+def _decoding(trial: Trial, queries: int, page: int | None = None, num_splits: int = 1) -> Shares:
+    """The two sequences fill their rows of the cache to different lengths."""
+    capacity, lengths = 320, trial.offsets(_KEYS, 70)
+    inputs = {name: trial.normal(_BATCH, capacity, 2, 128) for name in "kv"}
+    caches, table = list(inputs.values()), None
+    if page is not None:
+        order = torch.randperm(_BATCH * capacity // page, generator=trial.generator).to(trial.device)
+        caches = [x.view(-1, page, 2, 128)[order.argsort()] for x in caches]
+        table = order.view(_BATCH, -1).int()
+    inputs["q"] = trial.normal(_BATCH, queries, 8, 128)
+    out, lse = foveal.cached_attention(
+        inputs["q"],
+        caches[0],
+        caches[1],
+        cache_seqlens=lengths,
+        block_table=table,
+        causal=True,
+        num_splits=num_splits,
+    )
+    own_keys = lengths.view(-1, 1, 1, 1) + torch.arange(-queries, 0, device=trial.device)[:, None]
+    formula = partial(flash_formula, visible=torch.arange(capacity, device=trial.device) <= own_keys)
+    return trial.expect(formula, inputs, {}).shares({"out": out, "lse": lse})
+
+
 CHECKS: dict[str, Check] = {
     "flash attention: GQA, heads of 64": _plain,
     "flash attention: causal, heads of 128": partial(_causal, widths=(128, 128)),
@@ -280,6 +394,7 @@ CHECKS: dict[str, Check] = {
     "flash attention: ALiBi": _alibi,
     "flash attention: packed": _packed,
     "flash attention: flash_attn_backward": _backward,
+    "flash attention: merge_attention": _merged,
     "flash attention: bias, maximum logits": _bias,
     "flash attention: score_mod": _score_mod,
     "flash attention: dropout": _dropout,
@@ -296,4 +411,11 @@ CHECKS: dict[str, Check] = {
     "indexer: selection": _topk,
     "indexer: dense loss": partial(_indexer_loss, sparse=False),
     "indexer: sparse loss": partial(_indexer_loss, sparse=True),
+    "sparse attention: blocks of 4": partial(_sparse, size=4, topk=12),
+    "sparse attention: blocks of 128": partial(_sparse, size=128, topk=2),
+    "block indexer: best keys": partial(_block_topk, pooled=False),
+    "block indexer: pooled keys": partial(_block_topk, pooled=True),
+    "block indexer: loss": _block_loss,
+    "decoding: one query": partial(_decoding, queries=1),
+    "decoding: paged, split keys": partial(_decoding, queries=3, page=16, num_splits=3),
 }

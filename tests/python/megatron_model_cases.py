@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -14,8 +15,9 @@ from torch import distributed
 import foveal
 from harness import int32, usual_dtype
 from layer_cases import assert_near
-from megatron_cases import AttnBackend, AttnMaskType, PackedSeqParams
+from megatron_cases import AttnBackend, AttnMaskType, ModuleSpec, PackedSeqParams, ProcessGroupCollection
 from megatron_models import (
+    VOCABULARY,
     assert_same_step,
     compare,
     load,
@@ -33,7 +35,7 @@ from megatron_models import (
 # isort: split
 from megatron.core import dist_checkpointing
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.multi_latent_attention import FusedMLASelfAttention
 
 PACKED = (24, 8, 40)
@@ -335,6 +337,60 @@ def mtp_leaves_the_decoders_selection(device):
     assert_same_step(*steps, dtype, "mla")
 
 
+def hybrid_mtp_is_recomputed(device, pattern, specs=False, **options):
+    """The gradients are those without recomputation. In "-D", MTP's layer reads the decoder's selection."""
+    from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+    from megatron.core.transformer.multi_token_prediction import (
+        MTPLossLoggingHelper,
+        MultiTokenPredictionBlock,
+    )
+
+    dtype, steps = usual_dtype(device), []
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NVTE_")}
+    options |= {"mtp_num_layers": pattern.count("/")}
+    log = mock.patch.dict(MTPLossLoggingHelper.tracker, clear=True)  # The first model fixes its depths.
+    with models_on(device), log, mock.patch.dict(os.environ, environment, clear=True):
+        for recomputed in {}, RECOMPUTED:
+            unchecked = SHARED | recomputed | {"attention_backend": AttnBackend.auto}
+            config = make_config("dsa", dtype, unchecked, **options)
+            block, mtp = their_specs(config)
+            layer = block.layer_specs[0]
+            mlp = replace(layer, submodules=replace(layer.submodules, self_attention=IdentityOp))
+            mlp.submodules.self_attn_bda = IdentityFuncOp
+            mtp = ModuleSpec(
+                MultiTokenPredictionBlock, submodules=replace(mtp, layer_specs=mtp.layer_specs[:1])
+            )
+            parts = HybridStackSubmodules(dsa_layer=layer, mlp_layer=mlp, mtp_block_spec=mtp)
+            stack = ModuleSpec(HybridStack, {"post_layer_norm": False}, parts)
+            if specs:
+                stack = foveal.megatron.convert_spec(stack)
+            else:
+                foveal.megatron.enable(config)
+            torch.manual_seed(1)
+            groups = ProcessGroupCollection.use_mpu_process_groups()
+            hybrid = HybridModel(config, stack, VOCABULARY, 1024, pattern, pg_collection=groups).to(device)
+            tokens, labels, packing = next(micro_batches(device, PACKED, 1, True))
+            hybrid(
+                tokens, torch.zeros_like(tokens), None, labels=labels, packed_seq_params=packing
+            ).sum().backward()
+            steps.append({name: x.grad for name, x in hybrid.named_parameters() if x.grad is not None})
+    assert steps[0].keys() == steps[1].keys()
+    assert_near(*steps, dtype)
+
+
+def a_dense_spec_stays_dense(device):
+    """Under a DSA configuration, in Megatron as with foveal."""
+    dtype = usual_dtype(device)
+    with models_on(device):
+        with mock.patch("megatron_models.their_specs", return_value=their_specs(make_config("mla", dtype))):
+            theirs, ours = (make_model(make_config("dsa", dtype), device, each) for each in (None, {}))
+        assert not any("indexer" in name for name in (*theirs.state_dict(), *ours.state_dict()))
+        load(ours, whole_tensors(theirs))
+        steps = [train_step(each, micro_batches(device, (48,), 1, False)) for each in (ours, theirs)]
+    assert_same_step(*steps, dtype, "mla")
+
+
 def selections_are_replayed(device):
     """Through a recomputation, after the indexers have changed their minds."""
     with models_on(device):
@@ -418,6 +474,11 @@ MORE_CASES = {
     "padding": padding_counts_for_nothing,
     "masks": masks_logits_and_dropout,
     "mtp_back_end": mtp_leaves_the_decoders_selection,
+    "hybrid_mtp_borrows": partial(hybrid_mtp_is_recomputed, pattern="DD/-D"),
+    "hybrid_mtp_repeated": partial(hybrid_mtp_is_recomputed, pattern="DD/DD/DD", mtp_use_repeated_layer=True),
+    "hybrid_mtp_specs": partial(hybrid_mtp_is_recomputed, pattern="DD/DD/DD", specs=True),
+    "hybrid_mtp": partial(hybrid_mtp_is_recomputed, pattern="DD/DD/DD"),
+    "dense_spec": a_dense_spec_stays_dense,
     "replay": selections_are_replayed,
     "hybrid": a_hybrid_stack_is_converted,
 }

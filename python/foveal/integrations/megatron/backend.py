@@ -72,10 +72,7 @@ def _adapt(parent: nn.Module, name: str, child: nn.Module) -> None:
     delay.adapt(parent, name, child)
     if isinstance(parent, internals.DSAttention) and name == "indexer":
         IndexerCall.install(parent, child)
-    # MTP's layers count from 1 again, and would replace a selection that a recomputation will read. In a
-    # hybrid model they may have none of their own.
-    is_mtp = isinstance(child, internals.DSAttention) and getattr(parent, "is_mtp_layer", False)
-    if is_mtp and not vars(parent)["config"].is_hybrid_model:
+    if isinstance(child, internals.DSAttention) and getattr(parent, "is_mtp_layer", False):
         internals.keep_selections_apart(child)
 
 

@@ -4,12 +4,14 @@ Importing this module checks that the installed release still has them. What the
 tests/python/megatron_delay_cases.py and megatron_cases.py.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from megatron.core import __version__, utils
 from megatron.core.transformer import TransformerConfig, attention
 from megatron.core.transformer.experimental_attention_variant import absorbed_mla, dsa, dsa_kernels
+
+from foveal.integrations.megatron.sharing import store_of_mtp
 
 __all__ = ["AbsorbedMLASelfAttention", "Attention", "DSAttention", "TransformerConfig", "register_backend"]
 
@@ -54,10 +56,20 @@ def private_names_of_the_specs() -> tuple[Any, str, Any]:
 
 
 def keep_selections_apart(layer: Any) -> None:
-    """A `DSAttention` then shares selections only with the others that this was called on."""
-    for name in ("_HOLDER_ATTR", "_LENGTH_HOLDER_ATTR"):
-        if hasattr(DSAttention, name):
-            setattr(layer, name, f"{getattr(DSAttention, name)}_apart")
+    """A `DSAttention` of MTP then gets its stores of selections and lengths from `store_of_mtp`."""
+    for attribute, getter in (
+        ("_HOLDER_ATTR", "_get_index_share_topk_holder"),
+        ("_LENGTH_HOLDER_ATTR", "_get_index_share_topk_length_holder"),
+    ):
+        if hasattr(DSAttention, attribute) and hasattr(DSAttention, "_get_index_share_carrier"):
+            setattr(layer, getter, partial(_store, layer, getattr(DSAttention, attribute)))
+
+
+def _store(layer: Any, name: str, packing: Any, mask: Any = None) -> Any:
+    carrier = layer._get_index_share_carrier(packing, mask)
+    own = getattr(carrier, f"{name}_apart", {})
+    setattr(carrier, f"{name}_apart", own)
+    return store_of_mtp(layer, name, own, getattr(carrier, name, {}), packing)
 
 
 def register_backend(name: str, module: str) -> None:

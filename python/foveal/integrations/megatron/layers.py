@@ -9,6 +9,7 @@ from foveal.integrations.megatron import calls, configs
 from foveal.integrations.megatron import model_internals as megatron
 from foveal.integrations.megatron.pools import PooledIndexer
 from foveal.integrations.megatron.self_attention import SelfAttention, names_in_core
+from foveal.integrations.megatron.sharing import as_in_the_forward
 from foveal.layers import AbsorbedMLA, Batch, CompressedSparseAttention, csa_steps, mla_steps
 
 
@@ -68,6 +69,9 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
                 f"layer {self.layer_number} shares the selection of layer {self._source}, which has not run; "
                 "begin each pipeline stage with a layer that selects"
             )
+        shared = None if self._source == self.layer_number else selections[source]
+        if shared is not None and self._shared_as != self._source:
+            shared = as_in_the_forward(shared, id(self), config, packing)
         learns = (
             self.indexer is not None
             and config.dsa_indexer_loss_coeff
@@ -81,7 +85,7 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
             batch,
             self.config,
             indexer_mode=self.indexer_mode if learns or self.indexer_mode == "warmup" else "frozen",
-            selection=None if self._source == self.layer_number else selections[source],
+            selection=shared,
             may_repeat=False,
             select=shares,
             loss_weights=self._loss_weights(batch, packing) if learns else None,

@@ -41,7 +41,16 @@ class CachedKernel:
 
 @dataclass(frozen=True)
 class DeviceProperties:
-    """A GPU. `compute_capability` is 90 for Hopper, and `max_shared_bytes` is the limit for one CTA."""
+    """A GPU, as `info` lists it.
+
+    Attributes:
+        name: Its product name.
+        compute_capability: Ten times the major version plus the minor one, such as 90 for Hopper.
+        multiprocessors: The number of SMs.
+        memory_bytes: The size of its memory.
+        l2_bytes: The size of its L2 cache.
+        max_shared_bytes: The most shared memory that one CTA may take.
+    """
 
     name: str
     compute_capability: int
@@ -53,7 +62,17 @@ class DeviceProperties:
 
 @dataclass(frozen=True)
 class Info:
-    """What `info` finds. A version is None if NVRTC, cuBLASLt or a working driver is missing."""
+    """What `info` finds. A version is None if NVRTC, cuBLASLt or a working driver is missing.
+
+    Attributes:
+        version: foveal's own.
+        nvrtc_version: That of the compiler of the GPU kernels.
+        cuda_driver_version: The CUDA version of the driver.
+        cache_directory: The folder of the kernel cache.
+        cached_kernels: The kernels in it.
+        devices: The GPUs.
+        cublas_version: That of cuBLASLt.
+    """
 
     version: str
     nvrtc_version: str | None
@@ -152,6 +171,9 @@ def set_sm_margin(sms: int) -> int:
 def gpu_backend(compute_capability: int) -> str:
     """Returns the back end of such a GPU: "hopper", "portable" or "cudnn". FOVEAL_GPU_BACKEND overrides it.
 
+    Args:
+        compute_capability: As an integer, such as 90 for 9.0.
+
     Example:
         ```python
         import foveal
@@ -171,6 +193,9 @@ def precompile_norm_rope(dtype: torch.dtype, arch: str = "sm_90a") -> list[Kerne
 
     These are the norms, the rotations, the compressors, the per-token tables and context parallelism's merge.
     `dtype` and `arch` are as in `precompile_flash_attention`.
+
+    Example:
+        `reports = foveal.runtime.precompile_norm_rope(torch.bfloat16)`
     """
     return [KernelReport(*fields) for fields in library.precompile_norm_rope(dtype, arch)]
 
@@ -179,6 +204,9 @@ def precompile_mask_planning(arch: str = "sm_90a") -> list[KernelReport]:
     """Caches the kernels that build a `Mask` from ranges, blocks or a dense mask. It needs no GPU.
 
     A mask function compiles two more on its first use. `arch` is as in `precompile_flash_attention`.
+
+    Example:
+        `reports = foveal.runtime.precompile_mask_planning("sm_80")`
     """
     return [KernelReport(*fields) for fields in library.precompile_mask_planning(arch)]
 
@@ -256,6 +284,9 @@ def precompile_selected_attention(
     """Caches the kernels for the early tokens that a sparse `AbsorbedMLA` expands.
 
     The arguments are as in `precompile_flash_attention`.
+
+    Example:
+        `reports = foveal.runtime.precompile_selected_attention(torch.bfloat16, 192, 128)`
     """
     reports = library.precompile_selected_attention(dtype, head_dim, value_dim, arch)
     return [KernelReport(*fields) for fields in reports]
@@ -267,6 +298,9 @@ def precompile_sparse_attention(
     """Caches the kernels of `sparse_attention`, for any size of block and any number of heads.
 
     The arguments are as in `precompile_flash_attention`.
+
+    Example:
+        `reports = foveal.runtime.precompile_sparse_attention(torch.bfloat16, 128, 128)`
     """
     reports = library.precompile_sparse_attention(dtype, head_dim, value_dim, arch)
     return [KernelReport(*fields) for fields in reports]
@@ -279,6 +313,9 @@ def precompile_mla_attention(
 
     `key_dim` is the width of `kv`, and `value_dim` is `v_dim`.
     `dtype` and `arch` are as in `precompile_flash_attention`.
+
+    Example:
+        `reports = foveal.runtime.precompile_mla_attention(torch.bfloat16, 576, 512)`
     """
     reports = library.precompile_mla_attention(dtype, key_dim, value_dim, arch)
     return [KernelReport(*fields) for fields in reports]
@@ -291,6 +328,9 @@ def precompile_indexer(
 
     `index_heads` and `index_dim` are the number and the width of the indexer's heads, and `heads` and
     `key_dim` those of the attention's. `dtype` and `arch` are as in `precompile_flash_attention`.
+
+    Example:
+        `reports = foveal.runtime.precompile_indexer(torch.bfloat16, 64, 128, 128, 576)`
     """
     reports = library.precompile_indexer(dtype, index_heads, index_dim, heads, key_dim, arch)
     return [KernelReport(*fields) for fields in reports]

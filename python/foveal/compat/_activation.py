@@ -60,7 +60,10 @@ def activate() -> None:
 
 
 def deactivate() -> None:
-    """Undoes `activate`, if foveal is active. Do not call it between a forward and its backward."""
+    """Undoes `activate`, if foveal is active. Do not call it between a forward and its backward.
+
+    `activate` has an example.
+    """
     if attention.current_flash_attention_impl() == _NAME:
         attention.restore_flash_attention_impl()
         if _replaced:

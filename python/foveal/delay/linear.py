@@ -27,6 +27,19 @@ class Linear(Addressable, nn.Linear):
     """`nn.Linear` without a bias. Given a handle, its backward leaves the weight gradient in that queue.
 
     Now or later, the gradient is the same GEMM. If the weight has a `main_grad`, it is added there.
+    The layers make their projections of this class, and pass the handle of each call as `ticket`.
+
+    Args:
+        in_features, out_features: The weight is [out_features, in_features].
+        std: The standard deviation of the initial weights, which are normal.
+        device, dtype: Those of the weight.
+
+    Example:
+        ```python
+        import torch, foveal
+
+        assert foveal.layers.Linear(8, 4, std=0.02)(torch.randn(3, 8)).shape == (3, 4)
+        ```
     """
 
     # For a subclass whose weight is no plain tensor: makes its gradient from the weight and a plain product.

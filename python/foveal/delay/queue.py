@@ -24,7 +24,10 @@ _NUMBERS = itertools.count()
 
 
 class WeightGradQueue(Addressable):
-    """A layer's micro-batches whose backward has run but whose flush has not. A copy of it is empty."""
+    """A layer's micro-batches whose backward has run but whose flush has not. A copy of it is empty.
+
+    It is a layer's `weight_grads`. `foveal.flush_weight_grads` has an example.
+    """
 
     _waiting: dict[int, Microbatch]
     _layer: "weakref.ref[DelayingModule] | None"

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from torchtitan.models.common.attention.cp_attention import CPInnerAttention
 from foveal.flash_attention import flash_attn_varlen_func
 from foveal.parallel.context_attention import context_parallel_attention
 from foveal.parallel.context_plan import ContextPlan
+
+if TYPE_CHECKING:
+    from torchtitan.trainer import Trainer
 
 __all__ = ["with_foveal"]
 
@@ -138,7 +141,7 @@ def _supports(
 context_parallel.supports_cp_inner_attention = _supports
 
 
-def with_foveal(config: Any, *, context_parallel_degree: int | None = None) -> Any:
+def with_foveal(config: "Trainer.Config", *, context_parallel_degree: int | None = None) -> "Trainer.Config":
     """Returns a copy of a torchtitan recipe whose decoder layers attend with foveal.
 
     Under context parallelism, the copy deals each batch by a `ContextPlan`, and uses no CUDA graphs.
@@ -150,6 +153,9 @@ def with_foveal(config: Any, *, context_parallel_degree: int | None = None) -> A
 
     Raises:
         ValueError: If a layer has another attention, such as MLA or a linear one.
+
+    Example:
+        `config = with_foveal(config, context_parallel_degree=2)`, as the last step of a recipe's function.
     """
     config = copy.deepcopy(config)
     parallelism = config.parallelism

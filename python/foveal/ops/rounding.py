@@ -73,6 +73,16 @@ def quantize_index(x: Tensor, recipe: str | None, *, rotate: bool = True) -> Ten
         x: The values after RoPE.
         recipe: "fp8" or "mxfp4". With None, `x` is returned.
         rotate: False for values that have had their Hadamard rotation.
+
+    Example:
+        ```python
+        import torch, foveal
+
+        index_q, index_k, weights = torch.randn(40, 4, 64), torch.randn(40, 64), torch.randn(40, 4)
+        rounded = [foveal.layers.quantize_index(x, "fp8") for x in (index_q, index_k)]
+        indices = foveal.indexer_topk(*rounded, weights, 8, quantize="fp8", prequantized=True)
+        assert torch.equal(indices, foveal.indexer_topk(index_q, index_k, weights, 8, quantize="fp8"))
+        ```
     """
     if recipe is None:
         return x

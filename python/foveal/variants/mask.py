@@ -16,6 +16,8 @@ from foveal.variants.tracing import MaskMod, trace_mask
 from foveal.variants.tracing_values import OtherDeviceError
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
     from torch.nn.attention.flex_attention import BlockMask
 
 _LONGEST_BLOCK = 2**30  # No sequence is longer.
@@ -242,6 +244,7 @@ class Mask:
 
     @property
     def device(self) -> torch.device:
+        """Where the mask lives. Attention's queries must be there too."""
         return self._cells.device
 
     @property
@@ -270,7 +273,7 @@ class Mask:
             )
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
-        """The same mask on another device, without planning it again."""
+        """The same mask on another device, without planning it again. It works as `Tensor.to` does."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"a mask moves to a device, got {torch.typename(device)}")
         cells = self._cells.to(device, non_blocking=non_blocking)
@@ -283,7 +286,7 @@ class Mask:
         """bool `[B or 1, H or 1, Sq, Sk]`, True where a query sees a key."""
         return _viewed(ops.expand(*self.arguments), torch.bool).expand(self.shape).contiguous()
 
-    def plot(self, batch: int = 0, head: int = 0, *, ax: Any = None) -> Any:
+    def plot(self, batch: int = 0, head: int = 0, *, ax: "Axes | None" = None) -> "Figure":
         """Draws the mask of one sequence and head with matplotlib. Visible pairs are dark.
 
         A pixel of a long mask stands for a block of pairs, and is shaded by the share that are visible.

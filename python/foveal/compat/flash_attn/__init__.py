@@ -97,7 +97,35 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, None]:
-    """Attention on q [B, Sq, H, D] and k, v [B, Sk, Hk, D]."""
+    """Attention on a batch of equally long sequences. The other training functions have the same options.
+
+    Args:
+        q: [B, Sq, H, D].
+        k, v: [B, Sk, Hk, D], where Hk divides H.
+        dropout_p: The probability of dropping an attention weight. Pass 0 in evaluation.
+        softmax_scale: The factor on q·k; by default 1/√D.
+        causal: Hides the keys after a query's own. The last query is aligned to the last key.
+        window_size: How many keys before and after its own a query sees. A negative side is no limit.
+        softcap: If it is positive, a scaled score z becomes softcap·tanh(z / softcap).
+        alibi_slopes: [H] or [B, H]. A score falls by its head's slope times its distance.
+        deterministic: Makes the backward give the same bits on every run.
+        return_attn_probs: Returns (out, lse, None). The LSE is [B, H, Sq], and +inf for a row without keys.
+
+    Returns:
+        out [B, Sq, H, D].
+
+    Example:
+        ```python
+        import torch
+        from foveal.compat import flash_attn
+
+        qkv = torch.randn(2, 16, 3, 4, 32)
+        q, k, v = qkv.unbind(2)
+        out = flash_attn.flash_attn_func(q, k, v, causal=True)
+        assert torch.equal(flash_attn.flash_attn_kvpacked_func(q, qkv[:, :, 1:], causal=True), out)
+        assert torch.equal(flash_attn.flash_attn_qkvpacked_func(qkv, causal=True), out)
+        ```
+    """
     options = dropout_p, softmax_scale, causal, window_size, softcap
     return _attend((q, k, v), (), *options, alibi_slopes, deterministic, return_attn_probs)
 
@@ -114,7 +142,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, None]:
-    """Attention on q [B, Sq, H, D] and kv [B, Sk, 2, Hk, D]."""
+    """As `flash_attn_func`, which has an example, on q [B, Sq, H, D] and kv [B, Sk, 2, Hk, D]."""
     k, v = _unpack("kv", kv, "B", "Sk", 2, "Hk", "D")
     options = dropout_p, softmax_scale, causal, window_size, softcap
     return _attend((q, k, v), (), *options, alibi_slopes, deterministic, return_attn_probs)
@@ -131,7 +159,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, None]:
-    """Attention on qkv [B, S, 3, H, D]."""
+    """As `flash_attn_func`, which has an example, on qkv [B, S, 3, H, D]."""
     q, k, v = _unpack("qkv", qkv, "B", "S", 3, "H", "D")
     options = dropout_p, softmax_scale, causal, window_size, softcap
     return _attend((q, k, v), (), *options, alibi_slopes, deterministic, return_attn_probs)
@@ -155,10 +183,31 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, None]:
-    """Attention on packed sequences: q [Tq, H, D] and k, v [Tk, Hk, D].
+    """Attention on packed sequences, with the options of `flash_attn_func`.
 
-    With `block_table`, k and v are [pages, page size, Hk, D]. Few queries without gradients or dropout read
-    them in place, and other calls copy the pages that it names.
+    Args:
+        q: [Tq, H, D].
+        k, v: [Tk, Hk, D], or [pages, page size, Hk, D] with `block_table`.
+        cu_seqlens_q, cu_seqlens_k: int32 [B + 1], the offsets of the sequences, beginning with 0.
+        max_seqlen_q, max_seqlen_k: They change nothing.
+        block_table: int32 [B, n], each sequence's pages. Few queries without gradients or dropout read them
+            in place, and other calls copy them.
+
+    Returns:
+        out [Tq, H, D]. With `return_attn_probs`, the LSE is [H, Tq].
+
+    Example:
+        ```python
+        import torch
+        from foveal.compat import flash_attn
+
+        qkv, offsets = torch.randn(30, 3, 4, 32), torch.tensor([0, 10, 30], dtype=torch.int32)
+        q, k, v = qkv.unbind(1)
+        packing = offsets, offsets, 20, 20
+        out = flash_attn.flash_attn_varlen_func(q, k, v, *packing)
+        assert torch.equal(flash_attn.flash_attn_varlen_kvpacked_func(q, qkv[:, 1:], *packing), out)
+        assert torch.equal(flash_attn.flash_attn_varlen_qkvpacked_func(qkv, offsets, 20), out)
+        ```
     """
     used = None
     if block_table is not None:
@@ -190,7 +239,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, None]:
-    """Attention on packed sequences: q [Tq, H, D] and kv [Tk, 2, Hk, D]."""
+    """As `flash_attn_varlen_func`, which has an example, on q [Tq, H, D] and kv [Tk, 2, Hk, D]."""
     k, v = _unpack("kv", kv, "Tk", 2, "Hk", "D")
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = dropout_p, softmax_scale, causal, window_size, softcap
@@ -210,7 +259,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor, None]:
-    """Attention on packed sequences: qkv [T, 3, H, D]."""
+    """As `flash_attn_varlen_func`, which has an example, on qkv [T, 3, H, D]."""
     q, k, v = _unpack("qkv", qkv, "T", 3, "H", "D")
     packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = dropout_p, softmax_scale, causal, window_size, softcap
@@ -241,7 +290,7 @@ def flash_attn_with_kvcache(
     """Appends `k` and `v` to a cache, in place, and attends to it. There is no backward.
 
     It never waits for the GPU. A length, a row or a page outside the cache fails an assertion on the device.
-    A step of decoding reads the cache in place. A long prompt runs on the kernels of training, for which the
+    A step of decoding reads the cache in place. A long prompt runs on the training kernels, for which the
     rows of `cache_batch_idx` and the pages of `block_table` are copied; so do heads above 256.
 
     Args:
@@ -257,9 +306,10 @@ def flash_attn_with_kvcache(
         cache_batch_idx: int32 [B], each sequence's row of the cache, or of `block_table`.
         cache_leftpad: int32 [B], the position of each sequence's first key.
         block_table: int32 [B, n], each sequence's pages. Entries past its length may hold anything.
+        softmax_scale, causal, window_size, softcap, alibi_slopes: As in `flash_attn_func`.
         rotary_interleaved: Rotates the channels (2i, 2i + 1), and otherwise (i, i + R / 2).
         num_splits: The most CTAs that may divide a query's keys on a GPU; 0 chooses for speed. **Only with 1
-            are the bits those of training.**
+            is the result bit-identical to training.**
 
     Returns:
         out [B, Sq, H, D], or with `return_softmax_lse` also the LSE [B, H, Sq], which is +inf without keys.

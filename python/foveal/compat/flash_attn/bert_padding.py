@@ -1,4 +1,21 @@
-"""FlashAttention-2's `bert_padding`: from a padded batch to packed sequences, and back."""
+"""FlashAttention-2's `bert_padding`: from a padded batch to packed sequences, and back.
+
+Example:
+    ```python
+    import torch
+    from foveal.compat.flash_attn import bert_padding
+
+    hidden, mask = torch.randn(2, 4, 8), torch.tensor([[1, 1, 1, 0], [1, 1, 0, 0]])
+    tokens, indices, cu_seqlens, longest, seqused = bert_padding.unpad_input(hidden, mask)
+    assert cu_seqlens.tolist() == [0, 3, 5]
+    assert torch.equal(bert_padding.index_first_axis(hidden.flatten(0, 1), indices), tokens)
+    assert torch.equal(bert_padding.pad_input(tokens, indices, 2, 4), hidden * mask[..., None])
+
+    lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])  # two sequences in the first row
+    cu_seqlens = bert_padding.unpad_input_for_concatenated_sequences(hidden, lengths)[2]
+    assert cu_seqlens.tolist() == [0, 1, 3, 7]
+    ```
+"""
 
 import torch
 from torch import Tensor
@@ -41,11 +58,16 @@ def _unpad(hidden_states: Tensor, is_kept: Tensor, lengths: Tensor) -> tuple[Ten
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, int, Tensor]:
-    """Packs the tokens of [B, S, ...] that either mask [B, S] marks. It waits for the GPU.
+    """Packs the tokens that either mask marks. It waits for the GPU.
+
+    Args:
+        hidden_states: [B, S, ...].
+        attention_mask: [B, S], which is not 0 at real tokens.
+        unused_mask: [B, S], which is not 0 at further tokens that keep their place but are not used.
 
     Returns:
-        The tokens, their indices among all B·S, `cu_seqlens`, the longest length, and `seqused`, which
-        counts the tokens of `attention_mask` alone.
+        The tokens [T, ...], their indices among all B·S, `cu_seqlens`, the longest length, and `seqused`,
+        which counts the tokens of `attention_mask` alone.
     """
     is_used = attention_mask.bool()
     is_kept = is_used if unused_mask is None else is_used | unused_mask.bool()
@@ -55,12 +77,23 @@ def unpad_input(
 def unpad_input_for_concatenated_sequences(
     hidden_states: Tensor, attention_mask_in_length: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """As `unpad_input` without `seqused`, for rows of several sequences, whose lengths each row lists."""
+    """As `unpad_input` without `seqused`, for rows of several sequences, whose lengths each row lists.
+
+    Args:
+        hidden_states: [B, S, ...].
+        attention_mask_in_length: [B, S], the lengths of each row's sequences, and then zeros.
+    """
     lengths = attention_mask_in_length
     is_kept = torch.arange(lengths.shape[-1], device=lengths.device) < lengths.sum(-1, keepdim=True)
     return _unpad(hidden_states, is_kept, lengths[lengths != 0])
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """Undoes `unpad_input`, with zeros as padding."""
+    """Undoes `unpad_input`, and returns [batch, seqlen, ...] with zeros as padding.
+
+    Args:
+        hidden_states: [T, ...], the packed tokens.
+        indices: [T], as `unpad_input` returns them.
+        batch, seqlen: The sizes of the padded batch.
+    """
     return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))

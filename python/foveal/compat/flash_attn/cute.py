@@ -1,4 +1,19 @@
-"""FlashAttention-4's `flash_attn.cute`, with its signatures. See docs/guides/flash-attention.md."""
+"""FlashAttention-4's `flash_attn.cute`, with its signatures. See docs/guides/flash-attention.md.
+
+Example:
+    ```python
+    import torch
+    from foveal.compat.flash_attn import cute
+
+    q, k, v = torch.randn(3, 2, 16, 4, 32)
+    out, lse = cute.flash_attn_func(q, k, v, return_lse=True)
+
+    offsets = torch.tensor([0, 16, 32], dtype=torch.int32)
+    packed, _ = cute.flash_attn_varlen_func(q.flatten(0, 1), k, v, cu_seqlens_q=offsets)
+    assert torch.equal(packed, out.flatten(0, 1))
+    torch.testing.assert_close(cute.flash_attn_combine(out[None], lse.mT[None])[0], out)
+    ```
+"""
 
 import warnings
 from typing import Any
@@ -50,7 +65,20 @@ def flash_attn_func(
     config: Any = None,
     scales: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention on q [B, Sq, H, D], k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv]. Returns (out, lse)."""
+    """Attention on q [B, Sq, H, D], k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv]. Returns (out, lse).
+
+    Args:
+        qv: [B, Sq, H, Dv]. With it, the scores are q·k + qv·v, and the heads are the last axis of `lse`.
+        gather_kv_indices: [B, Sq, K], each query's keys within its sequence. It needs `qv`.
+        softmax_scale, causal, learnable_sink, softcap, num_splits, deterministic: As in
+            `foveal.flash_attn_func`.
+        window_size: (left, right), with None for no limit. A negative side is an offset, with a warning.
+        return_lse: Without it, `lse` [B, H, Sq] is None, unless an input requires a gradient.
+        score_mod, score_mod_bwd, mask_mod, block_sparse_tensors, block_sparse_tensors_bwd, scales: They must
+            be None.
+        pack_gqa, aux_tensors, aux_scalars, gather_bwd_recompute_p, gather_bwd_token_chunk, config: They
+            change nothing.
+    """
     _refuse(score_mod_bwd=score_mod_bwd, block_sparse_tensors_bwd=block_sparse_tensors_bwd)
     return flash_attn_varlen_func(
         q,
@@ -110,11 +138,13 @@ def flash_attn_varlen_func(
     config: Any = None,
     scales: Any = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Attention on sequences of any lengths. Returns (out, lse).
+    """Attention on sequences of any lengths, with the options of `flash_attn_func`. Returns (out, lse).
 
     The queries are [Tq, H, D] with `cu_seqlens_q` and [B, Sq, H, D] without, and the keys likewise. `lse` is
     None unless `return_lse` is set or an input requires a gradient. With `page_table`, the keys are
     [pages, page size, Hk, D]. Few queries without gradients read them in place; other calls copy them.
+    `seqused_q` and `seqused_k`, int32 [B], say how many leading tokens of each sequence are real. The bounds
+    on the lengths and the scheduler's arguments change nothing.
     """
     _refuse(score_mod=score_mod, score_mod_bwd=score_mod_bwd, mask_mod=mask_mod)
     _refuse(block_sparse_tensors=block_sparse_tensors, scales=scales)

@@ -1,4 +1,25 @@
-"""FlashAttention-3's `flash_attn_interface`, with its signatures. See docs/guides/flash-attention.md."""
+"""FlashAttention-3's `flash_attn_interface`, with its signatures. See docs/guides/flash-attention.md.
+
+Example:
+    ```python
+    import torch
+    from foveal.compat.flash_attn import hopper
+
+    qkv = torch.randn(2, 16, 3, 4, 32)
+    q, k, v = qkv.unbind(2)
+    out = hopper.flash_attn_func(q, k, v)
+    assert torch.equal(hopper.flash_attn_qkvpacked_func(qkv), out)
+    torch.testing.assert_close(hopper.flash_attn_with_kvcache(q[:, -1:], k, v), out[:, -1:])
+
+    offsets = torch.tensor([0, 16, 32], dtype=torch.int32)
+    packed = hopper.flash_attn_varlen_func(*qkv.flatten(0, 1).unbind(1), offsets, offsets, 16, 16)
+    assert torch.equal(packed, out.flatten(0, 1))
+
+    halves = zip(k.chunk(2, 1), v.chunk(2, 1))
+    outs, lses = zip(*(hopper.flash_attn_func(q, *half, return_attn_probs=True) for half in halves))
+    torch.testing.assert_close(hopper.flash_attn_combine(torch.stack(outs), torch.stack(lses).mT)[0], out)
+    ```
+"""
 
 from numbers import Integral
 from typing import Any
@@ -108,8 +129,18 @@ def flash_attn_func(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention on q [B, Sq, H, D], k [B, Sk, Hk, D] and v [B, Sk, Hk, Dv].
 
-    With `attention_chunk`, the keys are cut into chunks of that size, and a query sees only the chunk of its
-    own key. With `qv` [B, Sq, H, Dv], the scores are q·k + qv·v. `return_attn_probs` adds the LSE [B, H, Sq].
+    Args:
+        softmax_scale, causal, window_size, softcap, deterministic: As in FlashAttention-2's function.
+        qv: [B, Sq, H, Dv]. With it, the scores are q·k + qv·v.
+        q_descale, k_descale, v_descale: They must be None, since foveal has no FP8 attention.
+        attention_chunk: If it is positive, the keys are cut into chunks of that size, and a query sees only
+            the chunk of its own key.
+        num_splits: As in `foveal.flash_attn_func`.
+        pack_gqa, sm_margin: They change nothing.
+        return_attn_probs: Adds the LSE [B, H, Sq].
+
+    Returns:
+        out [B, Sq, H, Dv], or (out, lse).
     """
     scores = softmax_scale, causal, window_size, attention_chunk, softcap
     options = _Options((q_descale, k_descale, v_descale), *scores, deterministic, num_splits)
@@ -132,7 +163,7 @@ def flash_attn_qkvpacked_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention on qkv [B, S, 3, H, D], or on [B, S, H + 2 Hk, D] with H as `num_heads_q`."""
+    """As `flash_attn_func`, on qkv [B, S, 3, H, D], or on [B, S, H + 2 Hk, D] with H as `num_heads_q`."""
     scores = softmax_scale, causal, window_size, attention_chunk, softcap
     options = _Options((q_descale, k_descale, v_descale), *scores, deterministic)
     tensors = dict(zip("qkv", split_qkv(qkv, num_heads_q), strict=True))
@@ -165,7 +196,13 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """As `flash_attn_func`, on packed sequences: q [Tq, H, D] and k, v [Tk, Hk, D]. The LSE is [H, Tq]."""
+    """As `flash_attn_func`, on packed sequences: q [Tq, H, D] and k, v [Tk, Hk, D]. The LSE is [H, Tq].
+
+    Args:
+        cu_seqlens_q, cu_seqlens_k: int32 [B + 1], the offsets of the sequences.
+        max_seqlen_q, max_seqlen_k: They change nothing.
+        seqused_q, seqused_k: int32 [B], how many leading tokens of each sequence are real.
+    """
     scores = softmax_scale, causal, window_size, attention_chunk, softcap
     options = _Options((q_descale, k_descale, v_descale), *scores, deterministic, num_splits)
     packing = cu_seqlens_q, seqused_q, cu_seqlens_k, seqused_k
@@ -176,7 +213,10 @@ def flash_attn_varlen_func(
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Merges the results on separate keys, [splits, B, S, H, D], by their LSEs [splits, B, S, H]."""
+    """Merges the results on separate keys, [splits, B, S, H, D], by their LSEs [splits, B, S, H].
+
+    Returns (out, lse), without the first axis. `out` is a buffer for the former, and `out_dtype` its dtype.
+    """
     return combine(out_partial, lse_partial, out, out_dtype)
 
 
@@ -212,9 +252,9 @@ def flash_attn_with_kvcache(
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """As FlashAttention-2's function of this name. With `qv` it copies any cache.
+    """As FlashAttention-2's function of this name, whose `block_table` is `page_table` here.
 
-    With `attention_chunk` it runs as for a long prompt.
+    With `qv` it copies any cache, and with `attention_chunk` it runs as for a long prompt.
     With `cu_seqlens_q` the queries are packed, and with `cu_seqlens_k_new` so are `k` and `v`.
     `rotary_seqlens`, int32 [B], replaces `cache_seqlens` as the first position of the rotation.
     """

@@ -1,6 +1,21 @@
 """FlashAttention-2's `layers.rotary`, in PyTorch's own operations, which `torch.compile` fuses.
 
 The functions that work in place do so only on a tensor that autograd does not track. Use their results.
+An argument that a function does not describe is as in `apply_rotary_emb`.
+
+Example:
+    ```python
+    import torch
+    from foveal.compat.flash_attn import rotary
+
+    angles = torch.arange(10.0)[:, None] * 10000 ** -(torch.arange(16) / 16)
+    cos, sin, qkv = angles.cos(), angles.sin(), torch.randn(2, 10, 3, 4, 32)
+
+    q = rotary.apply_rotary_emb(qkv[:, :, 0], cos, sin)
+    torch.testing.assert_close(rotary.apply_rotary(q, cos, sin, conjugate=True), qkv[:, :, 0])
+    torch.testing.assert_close(rotary.apply_rotary_emb_qkv_(qkv.clone(), cos, sin)[:, :, 0], q)
+    torch.testing.assert_close(rotary.RotaryEmbedding(32)(qkv.clone())[:, :, 0], q)
+    ```
 """
 
 from typing import Any
@@ -84,6 +99,8 @@ def apply_rotary_emb(
         interleaved: Pairs the channels (2i, 2i + 1), and otherwise (i, i + R / 2).
         inplace: Also overwrites `x`, unless autograd tracks it.
         seqlen_offsets: The position of the first token of all sequences, or [B] for each.
+        cu_seqlens: int32 [B + 1], the offsets of packed sequences. Positions restart in each.
+        max_seqlen: It changes nothing.
     """
     check_tables(cos, sin, x)
     if cu_seqlens is None and x.dim() == 4 and not isinstance(seqlen_offsets, Tensor):
@@ -127,7 +144,10 @@ def apply_rotary_emb_qkv_(
     seqlen_offsets: int | Tensor = 0,
     num_heads_q: int | None = None,
 ) -> Tensor:
-    """Rotates the queries and keys of [B, S, 3, H, D], or of [B, S, H + 2 Hk, D] with H as `num_heads_q`."""
+    """Rotates the queries and keys of [B, S, 3, H, D], or of [B, S, H + 2 Hk, D] with H as `num_heads_q`.
+
+    With `cos_k` and `sin_k`, the keys turn by those instead of `cos` and `sin`.
+    """
     q, k, v = split_qkv(qkv, num_heads_q)
     options = interleaved, True, seqlen_offsets
     q = apply_rotary_emb(q, cos, sin, *options)
@@ -149,6 +169,13 @@ class RotaryEmbedding(nn.Module):
     """Rotary positions for the first `dim` channels, with xPos's decay if there is a `scale_base`.
 
     Models subclass it and read its tables, so the private attributes have FlashAttention's names too.
+
+    Args:
+        dim: How many leading channels of each head rotate.
+        base: Pair i of them turns by position·base^(-2i/dim).
+        interleaved: As in `apply_rotary_emb`.
+        scale_base: The number of positions over which xPos's decay is measured, or None for no decay.
+        device: Where the frequencies are kept.
     """
 
     inv_freq: Tensor

@@ -32,11 +32,12 @@ class Traced(NamedTuple):
 def refuse(is_score: bool, reason: str) -> NoReturn:
     if is_score:
         raise ValueError(
-            f"score_mod cannot be traced: {reason}. Compute the term as a tensor and pass it as `bias`, "
-            "or use Mask.from_dense if it only hides keys"
+            f"score_mod cannot be traced: {reason}. If it cannot be rewritten, compute the term as a tensor "
+            "and pass it as `bias`, or use Mask.from_dense if it only hides keys"
         )
     raise ValueError(
-        f"the mask function cannot be traced: {reason}. Compute the mask as a tensor and use Mask.from_dense"
+        f"the mask function cannot be traced: {reason}. If it cannot be rewritten, compute the mask as a "
+        "tensor and use Mask.from_dense"
     )
 
 

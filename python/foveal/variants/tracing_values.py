@@ -219,7 +219,8 @@ class Value:
 
     def __bool__(self) -> bool:
         self.trace.refuse(
-            f"it takes bool() of a tensor, as if, and, or, not, min and max do, but {_ON_VALUES}"
+            "it takes bool() of a tensor, as `if`, `and`, `or`, `not`, `min`, `max` and a chain of "
+            f"comparisons do, but {_ON_VALUES}. Put each comparison in parentheses: (k <= q) & (q - k < 8)"
         )
 
     def __index__(self) -> int:

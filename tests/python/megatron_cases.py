@@ -45,6 +45,32 @@ def sum_each(group, tensors, _):
     return work
 
 
+def gather_each(group, wholes, parts, *_):
+    for whole, part in zip(wholes, parts, strict=True):
+        on_host = torch.empty_like(whole, device="cpu")
+        (work := group.allgather(list(on_host.chunk(group.size())), part.detach().cpu())).wait()
+        whole.data.copy_(on_host)
+    return work
+
+
+def scatter_each_sum(group, parts, wholes, *_):
+    for part, whole in zip(parts, wholes, strict=True):
+        (work := group.allreduce([total := whole.to("cpu", copy=True)])).wait()
+        part.copy_(total.chunk(group.size())[group.rank()])
+    return work
+
+
+def send_from_the_host(operations):
+    """Gloo sends no GPU's tensors from one rank to another."""
+    on_host = [each.tensor.detach().to("cpu", copy=True) for each in operations]
+    for work in [each.op(x, each.peer, each.group) for each, x in zip(operations, on_host, strict=True)]:
+        work.wait()
+    for each, x in zip(operations, on_host, strict=True):
+        if each.op is distributed.irecv:
+            each.tensor.data.copy_(x)
+    return []
+
+
 @contextmanager
 def megatron_on(device, **sizes):
     """Megatron asks for the current GPU wherever it allocates. Without one, it is told "cpu"."""
@@ -52,8 +78,14 @@ def megatron_on(device, **sizes):
         if device == "cpu":
             stack.enter_context(mock.patch("torch.cuda.current_device", lambda: "cpu"))
             stack.enter_context(mock.patch("torch.cuda.current_stream"))
-        else:
-            stack.enter_context(mock.patch.object(distributed.ProcessGroup, "allreduce_coalesced", sum_each))
+        elif distributed.get_backend() == "gloo":
+            coalesced = {
+                "allreduce_coalesced": sum_each,
+                "allgather_into_tensor_coalesced": gather_each,
+                "reduce_scatter_tensor_coalesced": scatter_each_sum,
+            }
+            stack.enter_context(mock.patch.multiple(distributed.ProcessGroup, **coalesced))
+            stack.enter_context(mock.patch("torch.distributed.batch_isend_irecv", send_from_the_host))
         parallel_state.initialize_model_parallel(**sizes)
         stack.callback(parallel_state.destroy_model_parallel)
         yield ProcessGroupCollection.use_mpu_process_groups()

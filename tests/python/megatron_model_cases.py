@@ -1,9 +1,9 @@
 """Whole `GPTModel`s with foveal's module specs, as the two ranks of test_megatron.py run them."""
 
-import contextlib
 import os
 import shutil
 import tempfile
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -11,14 +11,18 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed
+from torch.distributed.checkpoint import CheckpointException
 
 import foveal
+from foveal.layers.module import Layer
 from harness import int32, usual_dtype
 from layer_cases import assert_near
-from megatron_cases import AttnBackend, AttnMaskType, ModuleSpec, PackedSeqParams, ProcessGroupCollection
+from megatron_cases import AttnBackend, AttnMaskType, ModuleSpec, PackedSeqParams, ProcessGroupCollection, dsa
 from megatron_models import (
     VOCABULARY,
+    Norm,
     assert_same_step,
+    combined_schedule_on,
     compare,
     load,
     make_config,
@@ -39,14 +43,21 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.multi_latent_attention import FusedMLASelfAttention
 
 PACKED = (24, 8, 40)
-TP, CP, PP = (
-    {f"{name}_size": 2} for name in ("tensor_model_parallel", "context_parallel", "pipeline_model_parallel")
+TP, CP, PP, EP = (
+    {f"{name}_parallel_size": 2} for name in ("tensor_model", "context", "pipeline_model", "expert_model")
 )
 SP = {"sizes": TP, "sequence_parallel": True}
 RECOMPUTED = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+NORM_RECOMPUTED = {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "layernorm"]}
+INTERLEAVED = PP | {"virtual_pipeline_model_parallel_size": 2}
+SCALED = {"grad_scale_func": lambda loss: 8 * loss}
+DENSE_WARMUP = {"dsa_fwd_use_dense_attn": True, "dsa_indexer_topk": 2}
 SHARED = {"dsa_indexer_topk_freq": 2}
 DENSE_LOSS = {"dsa_indexer_use_sparse_loss": False}
 POOLS = {"dsa_indexer_kpool": 4, "dsa_indexer_loss_coeff": 0.0}
+POOL_LOSS = {"convert": {"kpool_loss_coeff": 0.5}} | POOLS
+SPLIT = {"split_kv_up_proj": True}
+EXPERTS = {"num_moe_experts": 2, "moe_router_topk": 2, "moe_token_dispatcher_type": "alltoall"}
 SCORES = {
     "softmax_type": "learnable",
     "window_size": (9, 0),
@@ -55,33 +66,121 @@ SCORES = {
 }
 
 
-def checkpoints_move_both_ways(device, kind):
-    """Megatron's whole layers are saved, loaded into our divided ones, and saved and loaded back."""
-    folders, dtype = (
-        [tempfile.mkdtemp(), tempfile.mkdtemp()] if distributed.get_rank() == 0 else [0, 0],
-        usual_dtype(device),
-    )
+@contextmanager
+def shared_folders(count):
+    folders = [tempfile.mkdtemp() if distributed.get_rank() == 0 else None for _ in range(count)]
     distributed.broadcast_object_list(folders)
-    weights, divided = None, {} if kind == "v4" else TP
-    for number, (sizes, convert) in enumerate([({}, None), (divided, {}), ({}, None)]):
-        with models_on(device, **sizes):
-            model = make_model(
-                make_config(kind, dtype, **sizes, sequence_parallel=bool(sizes)), device, convert
-            )
-            if weights is None:
-                weights, names = whole_tensors(model), {name for name, _ in model.named_parameters()}
-            else:
-                load(model, {key: torch.zeros_like(weight) for key, weight in weights.items()})
-                model.load_state_dict(
-                    dist_checkpointing.load(model.sharded_state_dict(), folders[number - 1])
-                )
-            torch.testing.assert_close(whole_tensors(model), weights, rtol=0, atol=0)
-            assert {name for name, _ in model.named_parameters()} == names
-            if number < 2:
-                dist_checkpointing.save(model.sharded_state_dict(), folders[number])
+    yield folders
     distributed.barrier()
     for folder in folders if distributed.get_rank() == 0 else ():
         shutil.rmtree(folder)
+
+
+def checkpoints_move_both_ways(device, kind, **options):
+    """Megatron's whole layers are saved, loaded into our divided ones, and saved and loaded back."""
+    dtype, weights, divided = usual_dtype(device), None, {} if kind == "v4" else TP
+    with shared_folders(2) as folders:
+        for number, (sizes, convert) in enumerate([({}, None), (divided, options), ({}, None)]):
+            with models_on(device, **sizes):
+                model = make_model(
+                    make_config(kind, dtype, **sizes, sequence_parallel=bool(sizes)), device, convert
+                )
+                if weights is None:
+                    weights, names = whole_tensors(model), [name for name, _ in model.named_parameters()]
+                else:
+                    load(model, {key: torch.zeros_like(weight) for key, weight in weights.items()})
+                    shards = model.sharded_state_dict()
+                    model.load_state_dict(
+                        dist_checkpointing.load(shards, folders[number - 1], strict="raise_all")
+                    )
+                torch.testing.assert_close(whole_tensors(model), weights, rtol=0, atol=0)
+                assert convert == SPLIT or [name for name, _ in model.named_parameters()] == names
+                if number < 2:
+                    dist_checkpointing.save(model.sharded_state_dict(), folders[number])
+
+
+class Trainer:
+    """A model with Megatron's optimizer, whose state is sharded over the data-parallel ranks."""
+
+    def __init__(self, config, device, convert, storage="dp_reshardable"):
+        self.model, self.device = make_model(config, device, convert), device
+        self.metadata = {
+            "distrib_optim_sharding_type": storage,
+            "dp_cp_group": self.model.pg_collection.dp_cp,
+            "checkpoint_version": 3.1,
+        }
+
+    def start(self):
+        sharded = {"use_distributed_optimizer": True}
+        self.wrappers = wrap(self.model, **sharded, overlap_grad_reduce=True, overlap_param_gather=True)
+        options = {"lr": 3e-3, "adam_eps": 1e-4, "clip_grad": 0.1, "bf16": self.model.config.bf16}
+        self.optimizer = get_megatron_optimizer(OptimizerConfig(**options, **sharded), self.wrappers)
+        return self
+
+    def steps(self, count):
+        """The loss and the gradient's norm in each."""
+        results = []
+        for _ in range(count):
+            self.optimizer.zero_grad()
+            loss = run_schedule(self.wrappers, micro_batches(self.device, (24,), 2, False))["loss"]
+            results.append([float(loss), float(self.optimizer.step()[1])])
+        return torch.tensor(results)
+
+    def shards(self, is_loading):
+        weights = self.model.sharded_state_dict(metadata=self.metadata)
+        state = self.optimizer.sharded_state_dict(weights, is_loading, metadata=self.metadata)
+        return {"model": weights, "optimizer": state}
+
+    def save(self, folder):
+        self.wrappers[0].start_param_sync(force_sync=True)
+        dist_checkpointing.save(self.shards(False), folder)
+
+    def load(self, folder):
+        state = dist_checkpointing.load(self.shards(True), folder)
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        for moments in self.optimizer.optimizer.state.values():  # Megatron gives PyTorch's Adam one for all.
+            moments["step"] = moments["step"].clone()
+
+
+def training_resumes_in_the_other_layer(device, kind, storage="dp_reshardable", **options):
+    """The second step after a load has the weights that the optimizer's own copies and moments made."""
+    with models_on(device), shared_folders(2) as folders:
+        theirs, ours = (
+            Trainer(make_config(kind, usual_dtype(device)), device, convert, storage).start()
+            for convert in (None, options)
+        )
+        for trainer in theirs, ours:  # PyTorch's Adam has no state before a step.
+            trainer.steps(1)
+        for source, other, folder in zip((theirs, ours), (ours, theirs), folders, strict=True):
+            source.save(folder)
+            other.load(folder)
+            torch.testing.assert_close(
+                other.steps(2), source.steps(2), atol=0, rtol=1e-4 if device == "cpu" else 0.05
+            )
+            ours.steps(1)
+
+
+def flat_state_of_split_weights_stays_home(device):
+    """It has the size of the combined weight's, and another order. The weights alone do move."""
+    with models_on(device), shared_folders(2) as folders:
+        theirs, ours = (
+            Trainer(make_config("mla", usual_dtype(device)), device, convert).start()
+            for convert in (None, SPLIT)
+        )
+        for trainer in theirs, ours:
+            trainer.steps(1)
+        for source, other, folder in zip((theirs, ours), (ours, theirs), folders, strict=True):
+            source.save(folder)
+            source.load(folder)
+            with pytest.raises((RuntimeError, CheckpointException), match=r"linear_proj\._extra_state"):
+                other.load(folder)
+            weights = {"model": other.model.sharded_state_dict(metadata=other.metadata)}
+            weights = dist_checkpointing.load(weights, folder, strict="log_unexpected")["model"]
+            other.model.load_state_dict(weights)
+            torch.testing.assert_close(
+                whole_tensors(other.model), whole_tensors(source.model), rtol=0, atol=0
+            )
 
 
 def other_forms_of_the_weights(device):
@@ -98,10 +197,7 @@ def other_forms_of_the_weights(device):
         expected, actual = (
             train_step(each, micro_batches(device, (24,), 2, False)) for each in (combined, split)
         )
-        assert_near({"loss": actual["loss"]}, {"loss": expected["loss"]}, dtype)
-        assert actual.keys() - expected.keys() == {
-            f"decoder.layers.self_attention.linear_{x}_up_proj.weight" for x in "kv"
-        }
+        assert_same_step(actual, expected, dtype, "mla")
 
     with models_on(device):
         for kind, plain in ("dsa", foveal.AbsorbedMLA), ("v4", foveal.CompressedSparseAttention):
@@ -116,67 +212,91 @@ def other_forms_of_the_weights(device):
                 layer.state_dict(), foveal.export_state_dict(own, "megatron"), rtol=0, atol=0
             )
 
-        spec = their_specs(config := make_config("mla", dtype))[0].layer_specs[0].submodules.self_attention
-        spec.submodules.q_layernorm = spec.submodules.kv_layernorm = IdentityOp  # as with Transformer Engine
-        shards = foveal.megatron.convert_spec(spec)(config=config, layer_number=1).sharded_state_dict()
-        assert {shard.key for shard in shards.values() if "norm" in shard.key} == {
-            f"linear_{x}_up_proj.layer_norm_weight" for x in ("q", "kv")
-        }
-        spec.submodules.kv_layernorm = type("TENorm", (), {})
-        shards = foveal.megatron.convert_spec(spec)(config=config, layer_number=1).sharded_state_dict()
-        assert {"kv_layernorm._extra_state", "kv_layernorm.weight"} < {shard.key for shard in shards.values()}
+
+def keys_of_transformer_engine(device):
+    """The names and the order are those in the source of its release 2.20."""
+
+    def built(kind, unchecked=None, **parts):
+        config = make_config(kind, usual_dtype(device), unchecked)
+        spec = their_specs(config)[0].layer_specs[0].submodules.self_attention
+        vars(spec.submodules).update(parts)
+        layer = foveal.megatron.convert_spec(spec)(config=config, layer_number=1)
+        metadata = {"distrib_optim_sharding_type": "dp_reshardable"}
+        return [shard.key for shard in layer.sharded_state_dict(metadata=metadata).values()]
+
+    with models_on(device):
+        fused = built("mla", q_layernorm=IdentityOp, kv_layernorm=IdentityOp)
+        assert [key for key in fused if key.endswith("weight")] == ["linear_proj.weight"] + [
+            f"linear_{latent}_{name}"
+            for latent in ("q", "kv")
+            for name in ("down_proj.weight", "up_proj.layer_norm_weight", "up_proj.weight")
+        ]
+        assert "kv_layernorm._extra_state" in built("mla", kv_layernorm=type("TENorm", (), {}))
+        assert "kv_layernorm._extra_state" not in built("mla", kv_layernorm=Norm)
+        core = type("TEDotProductAttention", (), {})
+        for softmax in ("vanilla", "learnable"):
+            keys = built("gqa", {"softmax_type": softmax}, core_attention=core)
+            assert ("core_attention._extra_state" in keys) == (softmax == "learnable")
+        assert "linear_proj._extra_state" in built("v4")
+        assert "linear_proj._extra_state" not in built(
+            "v4", linear_o_group_proj=type("TEBatchedLinear", (), {})
+        )
 
 
-def delayed_in_the_combined_schedule(device, kind):
+def delayed_in_the_combined_schedule(device, kind, lengths=PACKED, sizes=EP, **options):
     """Megatron's checks tie the schedule to Transformer Engine. Its own linears never delay."""
-    experts = {"num_moe_experts": 2, "moe_router_topk": 2, "moe_token_dispatcher_type": "alltoall"}
-    sizes, steps = {"expert_model_parallel_size": 2}, []
-    with models_on(device, **sizes), contextlib.ExitStack() as stack:
-        if device == "cpu":
-            for name in ("cuda.Event", "cuda.Stream", "cuda.stream", "Tensor.record_stream"):
-                stack.enter_context(mock.patch(f"torch.{name}")).priority_range.return_value = 0, -1
-            splits = "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu"
-            stack.enter_context(
-                mock.patch(
-                    splits, lambda x, as_numpy=False, **_: x.numpy() if as_numpy and x is not None else x
-                )
-            )
-        for delays in (False, True):
-            schedule = {"overlap_moe_expert_parallel_comm": delays, "delay_wgrad_compute": delays}
-            model = make_model(
-                make_config(kind, usual_dtype(device), schedule, **experts, **sizes), device, {}
-            )
-            layer = model.decoder.layers[0].self_attention
-            waiting, flush = [], layer.backward_dw
-            layer.backward_dw = lambda: (waiting.append(layer.weight_grads.waiting), flush())  # noqa: B023
-            steps.append(train_step(model, micro_batches(device, PACKED, 1, True), overlap_grad_reduce=True))
-            assert waiting == [1, 1] * delays
-    assert_same_step(*steps, usual_dtype(device), "mla")
+    waiting, flush = [], Layer.backward_dw
+
+    def watched(layer):
+        waiting.append(layer.weight_grads.waiting)
+        flush(layer)
+
+    schedule = {"overlap_moe_expert_parallel_comm": True, "delay_wgrad_compute": True}
+    with combined_schedule_on(device), mock.patch.object(Layer, "backward_dw", watched):
+        compare(device, kind, lengths, ours=schedule, sizes=sizes, **EXPERTS, **options)
+    assert len(waiting) >= 4 and set(waiting) == {1}
 
 
 def trains_with_megatrons_optimizer(device, kind, sizes):
-    """Three clipped steps, with the state sharded over the data-parallel ranks if there are several."""
+    """Three clipped steps."""
     dtype, runs, weights = usual_dtype(device), [], None
-    sharded = {"use_distributed_optimizer": device == "cpu"}  # Gloo crashes in its gather of a GPU's tensors.
-    overlaps = {"overlap_grad_reduce": True, "overlap_param_gather": device == "cpu"}
     with models_on(device, **sizes):
         for convert in None, {}:
-            model = make_model(
+            trainer = Trainer(
                 make_config(kind, dtype, **sizes, sequence_parallel=bool(sizes)), device, convert
             )
-            load(model, weights := weights or whole_tensors(model))
-            wrapper = wrap(model, **sharded, **overlaps)
-            options = OptimizerConfig(
-                lr=3e-3, adam_eps=1e-4, clip_grad=0.1, bf16=model.config.bf16, **sharded
-            )
-            optimizer, steps = get_megatron_optimizer(options, [wrapper]), []
-            for _ in range(3):
-                optimizer.zero_grad()
-                loss = run_schedule(wrapper, micro_batches(device, (48,), 2, False))["loss"]
-                steps.append([float(loss), float(optimizer.step()[1])])
-            runs.append(torch.tensor(steps))
+            load(trainer.model, weights := weights or whole_tensors(trainer.model))
+            runs.append(trainer.start().steps(3))
     assert runs[0][2, 0] < 0.99 * runs[0][0, 0] and (runs[0][:, 1] > 0.1).all()
     torch.testing.assert_close(runs[1], runs[0], atol=0, rtol=1e-4 if device == "cpu" else 0.05)
+
+
+def replayed_pools_have_their_loss(device):
+    """Whatever their order and repeats. A part of a pool is attended to, but is not in the loss."""
+    with models_on(device):
+        config = make_config("dsa", usual_dtype(device), **POOLS, num_layers=1)
+        model = make_model(config, device, POOL_LOSS["convert"])
+        tokens, labels, _ = next(micro_batches(device, (30,), 2, False))
+
+        def logged(context):
+            dsa.DSAIndexerLossLoggingHelper.tracker.clear()
+            with context as selections:
+                model(tokens, None, None, labels=labels).sum().backward()
+            return dsa.DSAIndexerLossLoggingHelper.tracker["values"], selections
+
+        def replayed(keys):
+            return logged(foveal.megatron.replay_selections(model, {name: keys}))[0]
+
+        expected, selections = logged(foveal.megatron.record_selections(model))
+        ((name, keys),) = selections.items()
+        assert expected > 0.01, expected
+        assert_near(
+            {"loss": replayed(torch.cat([keys.flip(2), keys[..., 1::3]], 2))},
+            {"loss": expected},
+            config.params_dtype,
+        )
+        for parts in keys[..., :3], keys.where(keys % 4 != 1, -1), keys[..., 1:10]:  # At most one is whole.
+            assert replayed(parts).abs() < 1e-4
 
 
 def padding_counts_for_nothing(device):
@@ -184,7 +304,7 @@ def padding_counts_for_nothing(device):
     dtype, real, padded = usual_dtype(device), int32([0, 19, 49], device), int32([0, 24, 54], device)
     is_real = (torch.arange(54, device=device) - 19) // 5 != 0
     with models_on(device):
-        for kind in ("gqa", "dsa", "v4"):
+        for kind in ("gqa", "sparse gqa", "dsa", "v4"):
             config = make_config(kind, dtype, calculate_per_token_loss=False)
             layer, results = make_model(config, device, {}).decoder.layers[0].self_attention, []
             hidden, dout = torch.randn(2, 54, 1, 64, device=device, dtype=dtype)
@@ -241,6 +361,13 @@ def refusals(device):
             config = make_config(kind, dtype, {name: value})
             with pytest.raises(ValueError, match=f"cannot follow {name}={value!r}"):
                 foveal.megatron.attention_spec(config)(config=config, layer_number=1)
+        for kind, unchecked, message in (
+            ("dsa", {"dsa_indexer_kpool": 4}, "set it to 0, and pass kpool_loss_coeff"),
+            ("dsa", {}, "kpool_loss_coeff needs dsa_indexer_kpool > 1"),
+            ("v4", {}, "the spec has no DSA"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                make_model(make_config(kind, dtype, unchecked), device, POOL_LOSS["convert"])
         with pytest.raises(ValueError, match="without multi_latent_attention"):
             foveal.megatron.attention_spec(make_config("gqa", dtype))
         with pytest.raises(ValueError, match="none of Megatron's attention"):
@@ -432,10 +559,25 @@ MEAN = {"calculate_per_token_loss": False}
 CASES = {
     "gqa_packed_cp": model("gqa", PACKED, sizes=CP, **SCORES),
     "sparse_gqa": model("sparse gqa", **MEAN),
-    "mla_mtp": model("mla", mtp_num_layers=1),
+    "sparse_gqa_packed_cp": model("sparse gqa", PACKED, sizes=CP),
+    "mla_mtp": model("mla", mtp_num_layers=1, softmax_scale=0.3),
+    "dsa_shared_recomputed_pp": model("dsa", (24,), sizes=PP, num_layers=4, **SHARED, **RECOMPUTED),
+    "dsa_mtp_mean": model("dsa", mtp_num_layers=1, softmax_scale=0.3, **SCALED, **MEAN, **DENSE_LOSS),
+    "kpool_loss_sp": model("dsa", (50,), **SP, **POOL_LOSS, **SHARED, **SCALED),
+    "kpool_dense_loss_packed_cp": model("dsa", PACKED, sizes=CP, **POOL_LOSS, **DENSE_LOSS),
+    "delay_dsa": partial(delayed_in_the_combined_schedule, kind="dsa"),
+    "delay_interleaved": partial(
+        delayed_in_the_combined_schedule, kind="dsa", sizes=INTERLEAVED, num_layers=4
+    ),
+    "checkpoints_split": partial(checkpoints_move_both_ways, kind="dsa", **SPLIT),
+    "resumes_dsa": partial(training_resumes_in_the_other_layer, kind="dsa"),
+    "keys": keys_of_transformer_engine,
     "dsa_packed_shared_sp": model("dsa", PACKED, **SP, **SHARED, **DENSE_LOSS),
     "v4_packed_cp": model("v4", PACKED, sizes=CP, **DENSE_LOSS, ours=RECOMPUTED),
-    "checkpoints_dsa": partial(checkpoints_move_both_ways, kind="dsa"),
+    "kpool_packed_cp": model("dsa", PACKED, sizes=CP, **POOLS),
+    "v4_mtp": model("v4", (140,), mtp_num_layers=1, csa_compress_ratios=[128, 0, 4], **MEAN),
+    "v4_dense_pp": model("v4", sizes=PP, csa_dense_mode=True),
+    "delay_v4": partial(delayed_in_the_combined_schedule, kind="v4"),
     "refusals": refusals,
     "one_refusal": one_ranks_refusal_reaches_all,
     "graph": a_graph_keeps_no_mask,
@@ -447,30 +589,51 @@ MORE_CASES = {
         "gqa", sizes=CP, softmax_type="off-by-one", ours={"recompute_granularity": "selective"}
     ),
     "sparse_gqa_dense_loss_tp": model("sparse gqa", sizes=TP, **MEAN, **DENSE_LOSS),
+    "sparse_gqa_packed_sp": model("sparse gqa", (23, 7, 40), **SP, **DENSE_LOSS),
+    "sparse_gqa_sp_mtp": model("sparse gqa", **SP, **MEAN, mtp_num_layers=1),
+    "sparse_gqa_mean_cp": model("sparse gqa", sizes=CP, **MEAN, **DENSE_LOSS, ours=NORM_RECOMPUTED),
+    "sparse_gqa_warmup_cp": model(
+        "sparse gqa", PACKED, sizes=CP, **DENSE_LOSS, dsa_indexer_topk=40, ours=DENSE_WARMUP
+    ),
     "mla_packed_tp": model("mla", PACKED, sizes=TP, rope_type="rope"),
     "mla_cp": model("mla", sizes=CP),
     "mla_core": model("mla", PACKED, sizes=CP, convert={"keep_projections": True}),
-    "dsa_mtp_mean": model("dsa", mtp_num_layers=1, **MEAN, **DENSE_LOSS),
     "dsa_sp": model("dsa", **SP, dsa_indexer_rope_interleaved=True),
     "dsa_packed_cp": model("dsa", PACKED, sizes=CP, ours=RECOMPUTED),
     "dsa_mean_cp": model("dsa", PACKED, sizes=CP, same_layout=True, **MEAN),
-    "dsa_shared_recomputed_pp": model("dsa", sizes=PP, num_layers=4, **SHARED, **RECOMPUTED),
+    "dsa_norm_recomputed": model("dsa", PACKED, ours=NORM_RECOMPUTED),
+    "v4_norm_recomputed": model("v4", ours=NORM_RECOMPUTED),
+    "dsa_mtp_pp": model("dsa", sizes=PP, mtp_num_layers=1),
     "dsa_shared_recomputed_mtp": model(
         "dsa", PACKED, same_layout=True, mtp_num_layers=1, **SHARED, ours=RECOMPUTED
     ),
-    "kpool_packed_cp": model("dsa", PACKED, sizes=CP, **POOLS),
+    "kpool_loss_packed_cp": model("dsa", PACKED, sizes=CP, ours=RECOMPUTED, **POOL_LOSS),
+    "kpool_loss_odd": model("dsa", (23, 3, 30), **POOL_LOSS),
+    "kpool_dense_loss_odd": model("dsa", (23, 3, 30), **POOL_LOSS, **DENSE_LOSS),
+    "kpool_dense_loss_sp_mean": model("dsa", (50,), **SP, **POOL_LOSS, **DENSE_LOSS, **MEAN),
+    "kpool_loss_no_pool": model("dsa", (3,), **POOL_LOSS),
+    "kpool_dense_loss_no_pool": model("dsa", (1,), **POOL_LOSS, **DENSE_LOSS),
+    "kpool_loss_replayed": replayed_pools_have_their_loss,
+    "kpool_loss_delayed": partial(delayed_in_the_combined_schedule, kind="dsa", sizes=CP, **POOL_LOSS),
     "kpool_sp": model("dsa", (50,), **SP, **POOLS, **SHARED),
     "kpool_nope": model("dsa", qk_pos_emb_head_dim=0, dsa_indexer_kpool_always_select_tail=False, **POOLS),
-    "v4_mtp": model("v4", (140,), mtp_num_layers=1, csa_compress_ratios=[128, 0, 4], **MEAN),
     "v4_mean_cp": model("v4", sizes=CP, **MEAN),
-    "v4_dense_pp": model("v4", sizes=PP, csa_dense_mode=True),
     "v4_contiguous": contiguous_context_parallelism,
+    "checkpoints_dsa": partial(checkpoints_move_both_ways, kind="dsa"),
+    "checkpoints_mla": partial(checkpoints_move_both_ways, kind="mla"),
+    "resumes_v4": partial(training_resumes_in_the_other_layer, kind="v4"),
+    "resumes_split": partial(
+        training_resumes_in_the_other_layer, kind="dsa", storage="fully_reshardable", **SPLIT
+    ),
+    "flat_split": flat_state_of_split_weights_stays_home,
     "checkpoints_v4": partial(checkpoints_move_both_ways, kind="v4"),
     "forms": other_forms_of_the_weights,
-    "delay_dsa": partial(delayed_in_the_combined_schedule, kind="dsa"),
-    "delay_v4": partial(delayed_in_the_combined_schedule, kind="v4"),
     "optimizer_dsa_sp": partial(trains_with_megatrons_optimizer, kind="dsa", sizes=TP),
     "optimizer_v4": partial(trains_with_megatrons_optimizer, kind="v4", sizes={}),
+    "delay_shared_mtp": partial(
+        delayed_in_the_combined_schedule, kind="dsa", lengths=(48,), mtp_num_layers=1, **SHARED
+    ),
+    "delay_mla_sp": partial(delayed_in_the_combined_schedule, kind="mla", **SP),
     "padding": padding_counts_for_nothing,
     "masks": masks_logits_and_dropout,
     "mtp_back_end": mtp_leaves_the_decoders_selection,
@@ -485,6 +648,11 @@ MORE_CASES = {
 ON_FOUR_RANKS = {
     "gqa_sp_cp": model("gqa", PACKED, sizes=TP | CP, sequence_parallel=True, **SCORES),
     "dsa_sp_cp": model("dsa", PACKED, sizes=TP | CP, sequence_parallel=True, **SHARED, **DENSE_LOSS),
+    "sparse_gqa_sp_cp": model("sparse gqa", PACKED, sizes=TP | CP, sequence_parallel=True),
     "mla_sp_cp": model("mla", sizes=TP | CP, sequence_parallel=True),
     "kpool_cp_pp": model("dsa", sizes=CP | PP, **POOLS),
+}
+ON_ONE_RANK = {
+    name: (CASES | MORE_CASES)[name]
+    for name in ("resumes_dsa", "dsa_mtp_mean", "kpool_loss_odd", "mla_mtp", "optimizer_v4", "v4_mtp")
 }

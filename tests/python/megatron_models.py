@@ -4,6 +4,7 @@ Transformer Engine is not installed. Megatron's own linears and PyTorch's norms 
 """
 
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -29,7 +30,8 @@ from megatron_cases import (
 )
 
 # isort: split
-from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.activation_policy.recompute import checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensorFactory
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.backends import LocalSpecProvider
 from megatron.core.models.common.embeddings import RotaryEmbedding
@@ -178,7 +180,12 @@ def models_on(device, **sizes):
         (table, scale), group = rotary._get_emb_and_scale(length, offset), group or rotary.cp_group
         return (table if packed or group.size() == 1 else get_pos_emb_on_this_cp_rank(table, 0, group)), scale
 
+    def refill(discarded, recomputed):
+        storage = discarded.untyped_storage()
+        storage.resize_(recomputed.untyped_storage().nbytes()).copy_(recomputed.untyped_storage())
+
     patches = [
+        mock.patch.object(checkpointing, "_get_share_storage", lambda: refill),
         mock.patch.object(absorbed_mla, "TELinear", Projection),
         mock.patch.multiple(v4, TELinear=Projection, _q_rms_norm=v4._q_rms_norm_impl),
         mock.patch.object(csa, "rotate_activation", lambda x: x),
@@ -205,6 +212,22 @@ def models_on(device, **sizes):
         yield
 
 
+@contextmanager
+def combined_schedule_on(device):
+    """It has streams and events, which the CPU does not."""
+    with ExitStack() as stack:
+        if device == "cpu":
+            for name in ("cuda.Event", "cuda.Stream", "cuda.stream", "Tensor.record_stream"):
+                stack.enter_context(mock.patch(f"torch.{name}")).priority_range.return_value = 0, -1
+            stack.enter_context(
+                mock.patch(
+                    "megatron.core.transformer.moe.token_dispatcher.maybe_move_tensor_to_cpu",
+                    lambda x, as_numpy=False, **_: x.numpy() if as_numpy and x is not None else x,
+                )
+            )
+        yield
+
+
 def make_config(kind, dtype, unchecked=None, **changes):
     """`unchecked` has options that Megatron's own checks tie to Transformer Engine, or to other models."""
     fields = _COMMON | KINDS[kind] | {"params_dtype": dtype, "pipeline_dtype": dtype, "bf16": dtype == BF16}
@@ -213,7 +236,7 @@ def make_config(kind, dtype, unchecked=None, **changes):
     return config
 
 
-def their_specs(config):
+def their_specs(config, chunk=None):
     """Of the decoder and of MTP."""
     backend, latent = Backend(), config.multi_latent_attention
     layer = gpt_layer_specs.get_gpt_layer_local_spec(
@@ -233,15 +256,26 @@ def their_specs(config):
         inner = dsa_gqa.DSGQAAttentionSubmodules(indexer, attention.submodules.core_attention)
         attention.module = dsa_gqa.DSGroupedSelfAttention
         attention.submodules.core_attention = ModuleSpec(dsa_gqa.DSGQACoreAttention, submodules=inner)
-    block = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config), Norm)
+    block = TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, chunk), Norm)
     return block, config.mtp_num_layers and gpt_layer_specs.get_gpt_mtp_block_spec_for_backend(
-        config, block, backend
+        config, block, backend, vp_stage=chunk
     )
 
 
-def make_model(config, device, convert=None):
+class Chunks(nn.ModuleList):
+    """A rank's parts of the model in an interleaved pipeline."""
+
+    def sharded_state_dict(self):
+        return {
+            (at, name): x for at, chunk in enumerate(self) for name, x in chunk.sharded_state_dict().items()
+        }
+
+
+def make_model(config, device, convert=None, chunk=None):
     """`convert` has the options of `convert_spec`. Without it, the model is Megatron's own."""
-    specs = their_specs(config)
+    if chunk is None and (chunks := config.virtual_pipeline_model_parallel_size):
+        return Chunks(make_model(config, device, convert, chunk) for chunk in range(chunks))
+    specs = their_specs(config, chunk)
     block, mtp = specs if convert is None else foveal.megatron.convert_spec(specs, **convert)
     torch.manual_seed(1)
     model = GPTModel(
@@ -249,17 +283,61 @@ def make_model(config, device, convert=None):
         block,
         VOCABULARY,
         1024,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
+        pre_process=parallel_state.is_pipeline_first_stage(chunk is None, chunk),
+        post_process=parallel_state.is_pipeline_last_stage(chunk is None, chunk),
         position_embedding_type="rope",
         mtp_block_spec=mtp,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        vp_stage=chunk,
     )
     return model.to(device)
 
 
-def shards_of(model):
-    return [each for each in model.sharded_state_dict().values() if isinstance(each, ShardedTensor)]
+def add_loss_of_pools(model, coefficient):
+    """Megatron has none. This is the formula, for one document in each row and for one rank."""
+
+    def attach(core, arguments, options, out):
+        (query, key), config, indexer = arguments[:2], core.config, core.indexer
+        hidden, size = options["x"].detach(), config.dsa_indexer_kpool
+        index_q, index_k, weights = indexer.forward_before_topk(hidden, options["qr"].detach())
+        tokens, pools = torch.arange(len(key), device=key.device), len(key) // size
+        gates = hidden @ indexer.index_kpool_compress_gate.T
+        gates, index_k = (x[: pools * size].unflatten(0, (pools, size)) for x in (gates, index_k))
+        pooled = ((gates + indexer.index_kpool_compress_ape[:, None]).softmax(1) * index_k).sum(1)
+        pooled = pooled + (pooled.bfloat16() - pooled).detach()
+        scores = torch.einsum(
+            "tbjp,tbj->btp", torch.einsum("tbje,pbe->tbjp", index_q, pooled).relu(), weights
+        )
+
+        counts = (tokens[:pools] < (tokens[:, None] + 1) // size).expand_as(scores)
+        seen = (tokens <= tokens[:, None]).repeat(len(scores), 1, 1)
+        if config.dsa_indexer_use_sparse_loss:
+            ranks = scores.masked_fill(~counts, -torch.inf).argsort(2, descending=True).argsort(2)
+            dropped = counts & (ranks >= config.dsa_indexer_topk // size)
+            seen[..., : pools * size] &= ~dropped.repeat_interleave(size, 2)
+            counts = counts & ~dropped
+        logits = torch.einsum("tbhd,sbd->bhts", query, key[:, :, 0]).detach() * core.softmax_scale
+        mass = logits.masked_fill(~seen[:, None], -torch.inf).softmax(3).sum(1)
+        mass = mass[..., : pools * size].unflatten(2, (pools, size)).sum(3) * counts
+        target = mass / mass.sum(2, keepdim=True).clamp_min(1e-30)
+        losses = (target.xlogy(target) - target * scores.masked_fill(~counts, -1e30).log_softmax(2)).sum(2)
+        loss = coefficient * (losses.sum() if config.calculate_per_token_loss else losses.mean())
+        dsa.DSAIndexerLossLoggingHelper.save_loss_to_tracker(loss, core.layer_number, config.num_layers)
+        return dsa.DSAIndexerLossAutoScaler.apply(out, loss)
+
+    for core in model.modules():
+        if isinstance(core, dsa.DSAttention) and core.indexer is not None:
+            core.requires_grad_().register_forward_hook(attach, with_kwargs=True)
+
+
+def shards_of(model, value=lambda weight: weight):
+    """With the `value` of each weight as their data, unless that is None."""
+    for shard in model.sharded_state_dict().values():
+        if not isinstance(shard, ShardedObject) and (data := value(shard.data)) is not None:
+            if isinstance(shard, ShardedTensorFactory):
+                yield from replace(shard, data=data).build()
+            else:
+                yield replace(shard, data=data, dtype=data.dtype)
 
 
 def place_of(shard):
@@ -273,9 +351,8 @@ def place_of(shard):
 def whole_tensors(model, value=lambda weight: weight):
     """By the keys of a distributed checkpoint, from the shards of all ranks."""
     own = [
-        (shard.key, shard.global_shape, place_of(shard), part.detach().to("cpu", FP32, copy=True))
-        for shard in shards_of(model)
-        if (part := value(shard.data)) is not None
+        (shard.key, shard.global_shape, place_of(shard), shard.data.detach().to("cpu", FP32, copy=True))
+        for shard in shards_of(model, value)
     ]
     everyone, wholes, seen = [None] * distributed.get_world_size(), {}, set()
     distributed.all_gather_object(everyone, own)
@@ -321,11 +398,16 @@ def micro_batches(device, lengths, rows, packed):
 
 
 def wrap(model, **options):
-    config, options = model.config, DistributedDataParallelConfig(grad_reduce_in_fp32=True, **options)
-    wrapper = DistributedDataParallel(config, options, model)
-    config.no_sync_func = wrapper.no_sync if options.overlap_grad_reduce else None
+    """A wrapper for each chunk."""
+    chunks = model if isinstance(model, Chunks) else [model]
+    config, options = chunks[0].config, DistributedDataParallelConfig(grad_reduce_in_fp32=True, **options)
+    wrappers = [DistributedDataParallel(config, options, chunk) for chunk in chunks]
+    no_syncs = [wrapper.no_sync for wrapper in wrappers]
+    config.no_sync_func = (
+        None if not options.overlap_grad_reduce else no_syncs if no_syncs[1:] else no_syncs[0]
+    )
     config.finalize_model_grads_func = finalize_model_grads
-    return wrapper
+    return wrappers
 
 
 def train_step(model, batches, **wrapper_options):
@@ -334,9 +416,10 @@ def train_step(model, batches, **wrapper_options):
     return totals | whole_tensors(model, lambda weight: getattr(weight, "main_grad", None))
 
 
-def run_schedule(wrapper, batches):
-    config, batches = wrapper.config, list(batches)
-    wrapper.zero_grad_buffer()
+def run_schedule(wrappers, batches):
+    config, batches = wrappers[0].config, list(batches)
+    for wrapper in wrappers:
+        wrapper.zero_grad_buffer()
 
     def summed(losses):
         return (
@@ -356,8 +439,8 @@ def run_schedule(wrapper, batches):
     tokens = batches[0][0]
     losses = get_forward_backward_func()(
         forward_step_func=forward,
-        data_iterator=iter(batches),
-        model=wrapper,
+        data_iterator=[iter(batches) for _ in wrappers],
+        model=wrappers,
         num_microbatches=len(batches),
         seq_length=tokens.shape[1] * config.context_parallel_size,
         micro_batch_size=len(tokens),
@@ -372,6 +455,16 @@ def run_schedule(wrapper, batches):
     return {"loss": totals[:1], "logged": totals[1:]}
 
 
+def shares_of_the_mean(tokens):
+    """Sparse GQA's loss is always a mean. This makes those of single documents add up to a packed batch's."""
+    mean = dsa_gqa.compute_gqa_dsa_indexer_loss
+    return mock.patch.object(
+        dsa_gqa,
+        "compute_gqa_dsa_indexer_loss",
+        lambda scores, *rest: mean(scores, *rest) * scores.shape[1] / tokens,
+    )
+
+
 def compare(
     device, kind, lengths=(48,), *, sizes=None, same_layout=False, convert=None, ours=None, **changes
 ):
@@ -380,8 +473,6 @@ def compare(
     `ours` has further options of the configuration, for foveal's model alone.
     """
     sizes, packed = sizes or {}, len(lengths) > 1
-    if device == "cuda" and "pipeline_model_parallel_size" in sizes:
-        return  # Gloo sends no GPU's tensors from one rank to another.
     batches = partial(micro_batches, device, lengths, 1 if packed else 2)
     layout = sizes | {"sequence_parallel": changes.pop("sequence_parallel", False)}
     with models_on(device, **(sizes if same_layout else {})):
@@ -392,10 +483,14 @@ def compare(
                 weight += 0.2 * torch.randn_like(weight)
             weight.copy_(weight.to(usual_dtype(device)))
         load(theirs, weights)
-        expected = train_step(theirs, batches(packed and same_layout))
+        if coefficient := (convert or {}).get("kpool_loss_coeff"):
+            add_loss_of_pools(theirs, coefficient)
+        with shares_of_the_mean(sum(lengths)):
+            expected = train_step(theirs, batches(packed and same_layout))
     with models_on(device, **sizes):
-        # Megatron has V4's context parallelism only in another model than GPTModel.
-        early, late = ({}, layout) if kind == "v4" else (layout, {})
+        # Megatron has V4's context parallelism only in another model than GPTModel, and none for sparse GQA.
+        is_refused = kind == "v4" or (kind == "sparse gqa" and "context_parallel_size" in sizes)
+        early, late = ({}, layout) if is_refused else (layout, {})
         config = make_config(kind, usual_dtype(device), late | (ours or {}), **changes | early)
         model = make_model(config, device, convert or {})
         assert whole_tensors(model).keys() == weights.keys()

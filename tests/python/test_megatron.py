@@ -31,6 +31,11 @@ def test_whole_models_from_the_module_specs(device, cases):
     run_on_ranks(f"megatron_model_cases:{cases}", 2, device, seconds=600)
 
 
+@needs_the_newest
+def test_whole_models_on_one_rank_of_nccl(gpu):
+    run_on_ranks("megatron_model_cases:ON_ONE_RANK", 1, gpu, seconds=600, backend="nccl")
+
+
 @pytest.mark.long
 @needs_the_newest
 def test_whole_models_on_four_ranks():

@@ -15,12 +15,13 @@ from foveal.layers.csa.steps import CompressorWeights, CSAWeights, compressor_st
 from foveal.layers.gpu_sizes import check_gpu_sizes
 from foveal.layers.loss import attach_loss
 from foveal.layers.mla import AbsorbedMLA, MLAConfig
-from foveal.layers.mla.steps import MLAWeights, latent_attention, mla_steps
+from foveal.layers.mla.steps import MLAWeights, Selector, latent_attention, mla_steps
 from foveal.layers.on_mesh import parallelize
 from foveal.layers.steps import IndexerWeights, indexer_steps, norm_eps, quantized
 from foveal.ops.core import Indexer as IndexerOperands
 from foveal.ops.core import Keys, Scores, Sequences, indexer_target, rope, target_loss
 from foveal.ops.core import indexer_loss as latent_indexer_loss
+from foveal.ops.core import mla_indexer_target as latent_indexer_target
 from foveal.ops.indexer_blocks import expand as expand_blocks
 from foveal.ops.rounding import check_recipe, quantize_index
 
@@ -38,6 +39,7 @@ __all__ = [
     "MLAConfig",
     "MLAWeights",
     "Scores",
+    "Selector",
     "Sequences",
     "WeightGradQueue",
     "attach_loss",
@@ -57,6 +59,7 @@ __all__ = [
     "indexer_target",
     "latent_attention",
     "latent_indexer_loss",
+    "latent_indexer_target",
     "mla_steps",
     "norm_eps",
     "parallelize",

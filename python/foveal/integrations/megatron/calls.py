@@ -44,6 +44,27 @@ def offsets_of(packing: Any, side: str = "q") -> tuple[Tensor | None, Tensor | N
     return (real, None) if padded is None or padded is real else (padded, real.diff())
 
 
+def is_real(packing: Any, starts: Tensor, ends: Tensor) -> Tensor:
+    """Whether the tokens with these causal ranges are no padding, between the sequences or after them."""
+    offsets, lengths = offsets_of(packing)
+    if offsets is None or lengths is None:
+        return ends > 0
+    sequences = (torch.searchsorted(offsets, starts, right=True) - 1).clamp(0, len(lengths) - 1)
+    return (ends > 0) & (ends - starts <= lengths[sequences])
+
+
+def refuse_unless_packed_alike(packing: Any) -> None:
+    """It waits for the GPU only if the queries' offsets and the keys' are different tensors."""
+    queries, keys = (offsets_of(packing, side)[0] for side in ("q", "kv"))
+    if queries is None or keys is None or queries is keys:
+        return
+    if derived_from(queries, Tensor.tolist) != derived_from(keys, Tensor.tolist):
+        raise ValueError(
+            "in sparse attention and under context parallelism, queries and keys need the same packed "
+            "sequences"
+        )
+
+
 def plan_of(
     config: Any,
     groups: Any,
@@ -85,12 +106,14 @@ def refuse_unless_causal(mask: Tensor | None, packing: Any, plan: ContextPlan | 
             )
 
 
-def attach_indexer_loss(out: Tensor, loss: Tensor, config: Any, layer_number: int, **groups: Any) -> Tensor:
+def attach_indexer_loss(
+    out: Tensor, loss: Tensor, coefficient: float, config: Any, layer_number: int, **groups: Any
+) -> Tensor:
     """Logs the loss, and has the backward of `out` differentiate it under the schedule's loss scale."""
-    if config.dsa_indexer_loss_coeff:
-        layers, raw_loss = config.num_layers, loss.detach() / config.dsa_indexer_loss_coeff
-        if config.experimental_attention_variant == "dsv4_hybrid":
-            layers, raw_loss = layers + (config.mtp_num_layers or 0), None
+    if coefficient:
+        is_v4 = config.experimental_attention_variant == "dsv4_hybrid"
+        layers = config.num_layers + ((config.mtp_num_layers or 0) if is_v4 else 0)
+        raw_loss = None if is_v4 else loss.detach() / coefficient
         megatron.log_indexer_loss(loss, layer_number, layers, raw_loss=raw_loss, **groups)
     return megatron.IndexerLossScaler.apply(out, loss)
 

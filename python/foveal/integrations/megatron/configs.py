@@ -64,10 +64,11 @@ def mla_config(config: Any, sparse: bool, **fields: Any) -> MLAConfig:
     )
 
 
-def mla_softmax_scale(config: Any) -> float:
+def mla_softmax_scale(config: Any, reads_softmax_scale: bool) -> float:
     """Megatron applies YaRN's factor whatever the `rope_type`."""
-    width = config.qk_head_dim + config.qk_pos_emb_head_dim
-    return _magnitude(config, config.mscale_all_dim) ** 2 * width**-0.5
+    scale = config.softmax_scale if reads_softmax_scale else None
+    scale = (config.qk_head_dim + config.qk_pos_emb_head_dim) ** -0.5 if scale is None else scale
+    return _magnitude(config, config.mscale_all_dim) ** 2 * scale
 
 
 def csa_config(config: Any, ratio: int, **fields: Any) -> CSAConfig:

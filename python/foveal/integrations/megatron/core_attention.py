@@ -1,4 +1,4 @@
-"""Core attention modules for Megatron's own projections: dense, and DSA over grouped queries."""
+"""Dense core attention, for Megatron's own projections."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -7,14 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from foveal.flash_attention import flash_attn_func, flash_attn_varlen_func
-from foveal.integrations.megatron import calls
+from foveal.integrations.megatron import calls, checkpoints
 from foveal.integrations.megatron import model_internals as megatron
-from foveal.integrations.megatron.hooks import best_keys
-from foveal.integrations.megatron.layout import rows_of
-from foveal.integrations.megatron.loss import Loss
-from foveal.layers import IndexerOperands, Keys
 from foveal.parallel.context_attention import context_parallel_attention
-from foveal.sparse import sparse_attention
 from foveal.variants.mask import Mask
 
 
@@ -30,12 +25,14 @@ class CoreAttention(megatron.MegatronModule):
         attention_dropout: float | None = None,
         softmax_scale: float | None = None,
         pg_collection: Any = None,
+        has_extra_state: bool = False,
         **_: Any,
     ) -> None:
         super().__init__(config)
         for name in ("fp8_dot_product_attention", "fp8_multi_head_attention"):
             if getattr(config, name):
                 raise ValueError(f"foveal's core attention cannot follow {name}=True; it computes in 16 bits")
+        self.has_extra_state = has_extra_state
         self.attn_mask_type, self.softmax_scale = attn_mask_type, softmax_scale
         self.dropout_p = config.attention_dropout if attention_dropout is None else attention_dropout
         self.pg_collection = megatron.groups_or_default(pg_collection)
@@ -101,14 +98,10 @@ class CoreAttention(megatron.MegatronModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
     ) -> dict[str, Any]:
-        return megatron.utils.make_sharded_tensors_for_checkpoint(
-            self.state_dict(keep_vars=True),
-            prefix,
-            {"softmax_offset": 0},
-            sharded_offsets,
-            tp_group=self.pg_collection.tp,
-            dp_cp_group=megatron.utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
-        )
+        state: dict[str, Any] = self.state_dict(keep_vars=True)
+        if self.has_extra_state and self.softmax_offset is not None:  # Only then does the original want one.
+            state["_extra_state"] = None
+        return checkpoints.shard(self, state, {"softmax_offset": 0}, prefix, sharded_offsets, metadata)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         state_dict.pop(f"{prefix}_extra_state", None)  # Transformer Engine's FP8 bookkeeping
@@ -138,10 +131,7 @@ class CoreAttention(megatron.MegatronModule):
             if mask is not None and not (causal and calls.derived_from(mask, calls.is_causal_mask, None)):
                 band["mask"] = calls.derived_from(mask, _as_mask, q.shape[1], k.shape[1])
             return flash_attn_func(q, k, v, **band, **options)
-        if k_offsets is not None and q_offsets is not None and k_offsets is not q_offsets:
-            queries, keys = (calls.derived_from(each, Tensor.tolist) for each in (q_offsets, k_offsets))
-            if queries != keys:
-                raise ValueError("under context parallelism, queries and keys need the same packed sequences")
+        calls.refuse_unless_packed_alike(packing)
         if causal:
             calls.refuse_unless_causal(mask, packing, plan)
         elif k_lengths is not None or (packing is None and mask is not None):
@@ -151,70 +141,6 @@ class CoreAttention(megatron.MegatronModule):
         if "bias" in options:
             raise ValueError("under context parallelism, foveal's core attention takes no attention_bias")
         return context_parallel_attention(q, k, v, plan, **options)
-
-
-class SparseCoreAttention(megatron.DSGQACoreAttention):
-    """It keeps Megatron's indexer and inference. In training, it replaces every `dsa_kernel_backend`."""
-
-    def forward(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor | None,
-        hidden_states: Tensor,
-        use_indexer_rope: bool = False,
-        indexer_input_norm: Any = None,
-        attn_mask_type: Any = None,
-        attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
-    ) -> Tensor:
-        config, (length, rows) = self.config, query.shape[:2]
-        for refused, name in (
-            (packed_seq_params is not None, "packed_seq_params"),
-            (attention_bias is not None, "attention_bias"),
-            (attn_mask_type is None or attn_mask_type.name != "causal", "attn_mask_type other than causal"),
-            (key.shape[2] != 1, "num_query_groups > 1"),
-            (config.context_parallel_size > 1, "context parallelism"),
-            (len(key) != len(hidden_states), "sequence parallelism or cached keys"),
-        ):
-            if refused:
-                raise ValueError(f"as in Megatron, DSA over grouped queries takes no {name}")
-        calls.refuse_unless_causal(attention_mask, None, None)
-        learns = bool(config.dsa_indexer_loss_coeff) and self.training and torch.is_grad_enabled()
-        if learns or not config.dsa_fwd_use_dense_attn:
-            with torch.set_grad_enabled(learns):
-                hidden = megatron.normalized_indexer_input(hidden_states, indexer_input_norm)
-                index_q, index_k = self.indexer.forward_qk(hidden, use_rope=use_indexer_rope)
-            weights = query.new_full((length, rows, 1), self.indexer.softmax_scale, dtype=torch.float32)
-            indexer = IndexerOperands(index_q, index_k[:, :, 0], weights, False)
-
-        if config.dsa_fwd_use_dense_attn:
-            out = self.dense_core_attention(query, key, value, None, attn_mask_type=attn_mask_type)
-        else:
-            selection = best_keys(indexer, self.indexer.index_topk, Keys())
-            # The rows of all batch entries lie interleaved, and the selection alone keeps them apart.
-            starts = selection.new_zeros(length * rows)
-            out, lse = sparse_attention(
-                query.flatten(0, 1),
-                key.flatten(0, 1),
-                value.flatten(0, 1),
-                rows_of(selection),
-                starts=starts,
-                softmax_scale=self.softmax_scale,
-                deterministic=config.deterministic_mode,
-                return_lse=True,
-            )
-            out = out.view(length, rows, out.shape[1:].numel())
-        if not learns:
-            return out
-        loss = Loss(config, self.softmax_scale, self.indexer.pg_collection.tp, key.shape[3])
-        if config.dsa_indexer_use_sparse_loss and not config.dsa_fwd_use_dense_attn:
-            losses = loss.on_selection(indexer, query, key, lse, selection)
-        else:
-            losses = loss.on_ranges(indexer, query, key, Keys())
-        mean = losses.sum() * (config.dsa_indexer_loss_coeff / max(losses.numel(), 1))
-        return calls.attach_indexer_loss(out, mean, config, self.layer_number)
 
 
 def _as_mask(hidden: Tensor, queries: int, keys: int) -> Mask:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from foveal.integrations.megatron import calls, configs
 from foveal.integrations.megatron import model_internals as megatron
+from foveal.integrations.megatron.checkpoints import Original
 from foveal.integrations.megatron.pools import PooledIndexer
 from foveal.integrations.megatron.self_attention import SelfAttention, names_in_core
 from foveal.integrations.megatron.sharing import as_in_the_forward
@@ -26,9 +27,10 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
         attn_mask_type: Any = None,
         *,
         sparse: bool,
-        norms: str,
+        original: Original,
         split_kv_up_proj: bool = False,
         index_quantize: str | None = None,
+        kpool_loss_coeff: float = 0.0,
         is_mtp_layer: bool = False,
         pg_collection: Any = None,
         **_: Any,
@@ -38,20 +40,36 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
         # MTP's layers count from 1 again. They must not replace a selection that a recomputation will read.
         self._shared_as = self._source + config.num_layers * is_mtp_layer
         selects, pools = sparse and self._source == layer_number, sparse and config.dsa_indexer_kpool > 1
+        if pools and config.dsa_indexer_loss_coeff:
+            raise ValueError(
+                "Megatron allows no dsa_indexer_loss_coeff with dsa_indexer_kpool > 1; set it to 0, and pass "
+                "kpool_loss_coeff to convert_spec or attention_spec"
+            )
+        if sparse and kpool_loss_coeff and not pools:
+            raise ValueError(
+                "kpool_loss_coeff needs dsa_indexer_kpool > 1; set dsa_indexer_loss_coeff instead"
+            )
+        if pools and config.dsa_indexer_kpool_use_quantization:
+            index_quantize = index_quantize or "fp8"
         own = configs.mla_config(
             config,
             sparse,
             indexer_type="shared" if sparse and not selects else "full",
             split_kv_up_proj=split_kv_up_proj,
-            index_quantize=index_quantize if selects and not pools else None,
+            index_quantize=index_quantize if selects else None,
         )
         AbsorbedMLA.__init__(self, own, tp_group=groups.tp, device="meta", dtype=config.params_dtype)
-        self.softmax_scale = configs.mla_softmax_scale(config)
+        self.softmax_scale = configs.mla_softmax_scale(config, original.reads_softmax_scale)
+        self.kpool_loss_coeff = kpool_loss_coeff
         if selects and pools:
-            self.indexer = PooledIndexer(own, config, index_quantize, self.tp)
-        self._settle(config, layer_number, groups, attn_mask_type, norms)
-        if selects and not config.dsa_indexer_loss_coeff:
+            self.indexer = PooledIndexer(own, config, self.tp)
+        self._settle(config, layer_number, groups, attn_mask_type, original)
+        if selects and not self.loss_coeff:
             self.core_attention.requires_grad_(False)
+
+    @property
+    def loss_coeff(self) -> float:
+        return self.kpool_loss_coeff or super().loss_coeff
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -72,14 +90,9 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
         shared = None if self._source == self.layer_number else selections[source]
         if shared is not None and self._shared_as != self._source:
             shared = as_in_the_forward(shared, id(self), config, packing)
-        learns = (
-            self.indexer is not None
-            and config.dsa_indexer_loss_coeff
-            and self.training
-            and torch.is_grad_enabled()
-        )
+        learns = self.indexer is not None and self.loss_coeff and self.training and torch.is_grad_enabled()
         if isinstance(self.indexer, PooledIndexer):
-            weights = weights._replace(select=self.indexer.select)
+            weights = weights._replace(selector=self.indexer)
         out, loss, selection = mla_steps(
             weights,
             batch,
@@ -101,7 +114,7 @@ class LatentSelfAttention(SelfAttention, AbsorbedMLA):  # type: ignore[misc]
         config, counts = self.transformer_config, batch.ends > 0
         if (real := getattr(packing, "real_token_mask_q", None)) is not None:
             counts = counts & real.to(counts.device).bool().reshape(counts.shape)
-        weights = counts.float() * config.dsa_indexer_loss_coeff
+        weights = counts.float() * self.loss_coeff
         return weights if config.calculate_per_token_loss else weights / counts.sum().clamp_min(1)
 
     def _logging_groups(self, cp_group: Any) -> dict[str, Any]:
@@ -120,7 +133,7 @@ class CompressedSelfAttention(SelfAttention, CompressedSparseAttention):  # type
         layer_number: int,
         attn_mask_type: Any = None,
         *,
-        norms: str,
+        original: Original,
         compress_ratio: int | None = None,
         is_mtp_layer: bool = False,
         index_quantize: str | None = None,
@@ -136,7 +149,7 @@ class CompressedSelfAttention(SelfAttention, CompressedSparseAttention):  # type
             self.indexer = None
         for norm in self.q_layernorm, self.kv_layernorm:
             norm.eps = config.attention_latent_norm_epsilon
-        self._settle(config, number, megatron.groups_or_default(pg_collection), attn_mask_type, norms)
+        self._settle(config, number, megatron.groups_or_default(pg_collection), attn_mask_type, original)
 
     def _head_axes(self) -> dict[str, int]:
         return {}
@@ -160,9 +173,8 @@ class CompressedSelfAttention(SelfAttention, CompressedSparseAttention):  # type
         """As in Megatron's layer, a mean is over the real tokens of all ranks."""
         config = self.transformer_config
         mean = not config.calculate_per_token_loss
-        offsets, lengths = calls.offsets_of(packing)
-        if offsets is None or lengths is None:
+        _, lengths = calls.offsets_of(packing)
+        if lengths is None:
             return batch.loss_weights(config.dsa_indexer_loss_coeff, mean)
-        sequences = (torch.searchsorted(offsets, batch.starts, right=True) - 1).clamp(0, len(lengths) - 1)
-        counts = (batch.ends > 0) & (batch.ends - batch.starts <= lengths[sequences])
+        counts = calls.is_real(packing, batch.starts, batch.ends)
         return counts.float() * config.dsa_indexer_loss_coeff / (lengths.sum().clamp_min(1) if mean else 1)

@@ -13,12 +13,17 @@ from foveal.integrations.megatron.internals import private_names_of_the_specs
 
 try:
     from megatron.core import tensor_parallel
+    from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
     from megatron.core.extensions.transformer_engine import HAVE_TE
+    from megatron.core.models.common.embeddings import apply_rotary_pos_emb
     from megatron.core.packed_seq_params import resolve_cp_group
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.core.transformer import ModuleSpec, attention, multi_latent_attention, utils
     from megatron.core.transformer.experimental_attention_variant import absorbed_mla, dsa, dsa_gqa
     from megatron.core.transformer.experimental_attention_variant import deepseek_v4_hybrid_attention as v4
+    from megatron.core.transformer.experimental_attention_variant.deepseek_v4_hybrid_attention_module_specs import (  # noqa: E501
+        get_dsv4_o_group_proj_spec,
+    )
     from megatron.core.transformer.identity_op import IdentityOp
     from megatron.core.transformer.module import MegatronModule, mark_keep_in_fp32
 
@@ -31,6 +36,9 @@ __all__ = [
     "IdentityOp",
     "MegatronModule",
     "ModuleSpec",
+    "ShardedTensorFactory",
+    "apply_rotary_pos_emb",
+    "get_dsv4_o_group_proj_spec",
     "mark_keep_in_fp32",
     "resolve_cp_group",
     "tensor_parallel",

@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, distributed, nn
 
-from foveal.integrations.megatron import calls
+from foveal.integrations.megatron import calls, checkpoints
 from foveal.integrations.megatron import model_internals as megatron
 from foveal.integrations.megatron.indexer import Choice
 from foveal.integrations.selections import Queries
-from foveal.layers import Batch, Keys, Linear
+from foveal.layers import Batch, Keys
 from foveal.layers.module import Layer
 from foveal.parallel.layout import Slices
 
 # Under sequence parallelism these project a rank's own tokens, and Megatron sums their gradients.
-_READ_HIDDEN = ("linear_q_down_proj", "linear_kv_down_proj", "linear_wk", "linear_weights_proj")
+_READ_HIDDEN = ("q_down_proj", "kv_down_proj", "linear_wk", "linear_weights_proj", "kpool_compress_gate")
 _IN_CORE = ("attn_sink", "compressor", "indexer")
 
 
@@ -38,6 +38,10 @@ class _Rows(Queries):
     def scatter(self, selection: Tensor) -> Tensor:
         return selection.view(*self.shape, selection.shape[1])
 
+    def absolute(self, selection: Tensor) -> Tensor:
+        """With the unused slots last, as an indexer leaves them. A repeat may have left one inside a pool."""
+        return super().absolute(selection.gather(1, (selection < 0).byte().argsort(dim=1, stable=True)))
+
 
 def _choose(choose: Any, shape: tuple[int, int], select: Any, visible: Keys) -> Tensor:
     """`Batch.choose`, while selections are recorded or replayed."""
@@ -50,12 +54,15 @@ class SelfAttention(Layer):
     Attributes:
         config: The layer's own configuration.
         transformer_config: Megatron's. The options of the indexer's loss are read from it at each call.
+        original: Describes the module that the layer replaces.
     """
 
     _THEIRS: ClassVar[Any]  # the class of Megatron's that it stands for
-    # What a checkpoint has for the norms of Megatron's layer: "plain" ones, Transformer Engine's "separate"
-    # ones, or the latent norms "fused" into its up-projections.
-    _norms: str
+
+    @property
+    def loss_coeff(self) -> float:
+        """The factor of the indexer's loss."""
+        return self.transformer_config.dsa_indexer_loss_coeff or 0.0
 
     def __getattr__(self, name: str) -> Any:
         if name in _IN_CORE and hasattr(self, "core_attention"):
@@ -91,32 +98,14 @@ class SelfAttention(Layer):
             self._end_delay(batch, out, loss)
         out = out.transpose(0, 1).contiguous()
         if loss.requires_grad:
-            groups = self._logging_groups(batch.ranks.group)
-            out = calls.attach_indexer_loss(out, loss, self.transformer_config, self.layer_number, **groups)
+            config, groups = self.transformer_config, self._logging_groups(batch.ranks.group)
+            out = calls.attach_indexer_loss(out, loss, self.loss_coeff, config, self.layer_number, **groups)
         return out, None
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple = (), metadata: dict | None = None
     ) -> dict[str, Any]:
-        """Megatron's linears and Transformer Engine's norms want to find an `_extra_state`, if only None."""
-        stateful = (Linear, nn.RMSNorm, nn.LayerNorm) if self._norms == "separate" else Linear
-        state: dict[str, Any] = self.state_dict(keep_vars=True)
-        state |= {
-            f"{name}._extra_state": None for name, each in self.named_modules() if isinstance(each, stateful)
-        }
-        sharded = megatron.utils.make_sharded_tensors_for_checkpoint(
-            state,
-            prefix,
-            self._head_axes(),
-            sharded_offsets,
-            tp_group=self.pg_collection.tp,
-            dp_cp_group=megatron.utils.ensure_metadata_has_dp_cp_group(metadata)["dp_cp_group"],
-        )
-        for latent in ("q", "kv") if self._norms == "fused" else ():
-            sharded[
-                f"{prefix}{latent}_layernorm.weight"
-            ].key = f"{prefix}linear_{latent}_up_proj.layer_norm_weight"
-        return sharded
+        return checkpoints.sharded_state_dict(self, self._head_axes(), prefix, sharded_offsets, metadata)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -136,17 +125,20 @@ class SelfAttention(Layer):
                 with megatron.tensor_parallel.get_cuda_rng_tracker().fork():
                     method(weight)
 
-    def _settle(self, config: Any, layer_number: int, groups: Any, attn_mask_type: Any, norms: str) -> None:
+    def _settle(
+        self, config: Any, layer_number: int, groups: Any, attn_mask_type: Any, original: checkpoints.Original
+    ) -> None:
         """Gives the weights Megatron's names, their memory and their values, and the marks that it reads."""
         if attn_mask_type is not None and attn_mask_type.name != "causal":
             raise ValueError(f"attn_mask_type is {attn_mask_type.name}, but foveal's layers are causal")
         self.transformer_config, self.layer_number, self.pg_collection = config, layer_number, groups
-        self._norms, self.choice, core = norms, Choice(), nn.Module()
+        self.original, self.choice, core = original, Choice(), nn.Module()
         for name in _IN_CORE:
             if hasattr(self, name):
                 setattr(core, name, getattr(self, name))
                 delattr(self, name)
         self.core_attention = core
+        checkpoints.put_in_order(self, original)
         self.to_empty(device="cpu" if config.use_cpu_initialization else torch.cuda.current_device())
         if config.perform_initialization:
             self.reset_parameters()

@@ -1,8 +1,8 @@
 """The steps of latent attention, from the hidden states to the output and the indexer's loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,23 @@ from foveal.ops import core
 from foveal.parallel.ranks import ALONE, Ranks
 
 
+class Selector(Protocol):
+    """The selection and each token's loss of an indexer whose keys are not those of single tokens."""
+
+    def select(self, operands: core.Indexer, batch: Batch, config: MLAConfig) -> Tensor:
+        """int32 [T,K], the tokens that each query attends to."""
+
+    def sparse_losses(
+        self, operands: core.Indexer, batch: Batch, config: MLAConfig, selection: Tensor, target: Tensor
+    ) -> Tensor:
+        """`target` has the probabilities of the selected tokens, summed over this rank's heads."""
+
+    def dense_losses(
+        self, operands: core.Indexer, batch: Batch, config: MLAConfig, scores: core.Scores, lse: Tensor
+    ) -> Tensor:
+        """`lse` is that of dense attention."""
+
+
 class MLAWeights(NamedTuple):
     """A layer's projections and norms, which `foveal.layers.steps` describes, and its softmax scale."""
 
@@ -29,8 +46,7 @@ class MLAWeights(NamedTuple):
     proj: Any
     indexer: IndexerCall | None
     softmax_scale: float
-    # Takes the place of the top-k of the indexer's operands. It is given those, the batch and `index_topk`.
-    select: Callable[[core.Indexer, Batch, int], Tensor] | None = None
+    selector: Selector | None = None
 
 
 def mla_steps(
@@ -93,11 +109,16 @@ def mla_steps(
                     batch.causal,
                     latent_attention(scores, weights.kv_up[1], batch.causal, batch, config, False)[1],
                 )
+        if target is not None and weights.selector is not None:
+            assert selection is not None
+            return weights.selector.sparse_losses(operands, batch, config, selection, target)
         if target is not None:
             return core.target_loss(
                 operands, tp.sum(target), keys, deterministic=config.deterministic, scores=index_scores
             )
         assert lse is not None
+        if weights.selector is not None:
+            return weights.selector.dense_losses(operands, batch, config, scores, lse)
         if tp.size == 1:
             return core.indexer_loss(operands, scores, lse, keys, deterministic=config.deterministic)
         return tensor_parallel.indexer_losses(
@@ -158,8 +179,8 @@ def _select(
     """The selection and, where they save the loss its own, the scores of the selected keys."""
     topk, recipe, visible = config.index_topk, config.index_quantize, batch.causal
     assert topk is not None
-    if weights.select is not None:
-        return batch.choose(partial(weights.select, operands, batch, topk), visible), None
+    if weights.selector is not None:
+        return batch.choose(partial(weights.selector.select, operands, batch, config), visible), None
     if not keeps_scores or tp.size > 1 or recipe == "fp8":  # Scores in FP8 are too coarse for the loss.
         select = partial(tensor_parallel.select, tp, operands, visible, topk, recipe)
         return batch.choose(select, visible), None

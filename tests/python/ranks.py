@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 from foveal.ops import _operator
 
@@ -56,6 +57,27 @@ def run_on_ranks(cases, ranks, device, seconds=180, backend="gloo"):
         pytest.fail("\n".join(f"rank {rank} {text}" for rank, text in enumerate(outcomes)), pytrace=False)
 
 
+def uncoalesce_collectives(device):
+    """Gives DTensor and `torch.compile` plain collectives: Gloo crashes in the coalesced ones on a GPU."""
+
+    def gather(own, size, name):
+        whole = own.new_empty(size * own.shape[0], *own.shape[1:])
+        distributed.all_gather_into_tensor(
+            whole.view(-1), own.contiguous().view(-1), _resolve_process_group(name)
+        )
+        return whole
+
+    def scatter(whole, reduction, size, name):
+        own = whole.new_empty(whole.shape[0] // size, *whole.shape[1:])
+        distributed.reduce_scatter_tensor(
+            own.view(-1), whole.contiguous().view(-1), group=_resolve_process_group(name)
+        )
+        return {"sum": own, "avg": own / size}[reduction]
+
+    torch.library.impl("_c10d_functional::all_gather_into_tensor", device, gather)
+    torch.library.impl("_c10d_functional::reduce_scatter_tensor", device, scatter)
+
+
 def _run_rank(cases, rank, ranks, device, report, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -64,6 +86,8 @@ def _run_rank(cases, rank, ranks, device, report, backend):
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     if device == "cuda":
         torch.cuda.set_device(0)
+        if backend == "gloo":
+            uncoalesce_collectives(device)
     store = distributed.FileStore(str(report.with_name("store")), ranks)
     distributed.init_process_group(
         backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=60)

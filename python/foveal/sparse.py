@@ -69,8 +69,8 @@ def sparse_attention(
         deterministic: Gives the same bits from every run of the backward.
         return_lse: Also returns each softmax's log-sum-exp, which is differentiable.
         context: A `ContextPlan`, whose ranks call this together. All tensors then have this rank's tokens,
-            and `starts` and `ends` count those of all ranks. Their default is the plan's causal documents.
-            Every rank gathers the whole of `k` and `v`.
+            and `starts` and `ends` count those of all ranks. Their default is the plan's causal documents,
+            whose keys alone a rank then receives. If either is given, it receives all keys.
 
     Returns:
         out [T, H, Dv] alone, or a tuple of it and lse, float32 [T, H].
@@ -86,14 +86,9 @@ def sparse_attention(
         assert out.shape == (100, 8, 64)
         ```
     """
+    if context is not None and not hasattr(context, "attend_to_blocks"):
+        raise TypeError(f"context must be a foveal.ContextPlan or None, got {type(context).__name__}")
+    attend = sparse.forward if context is None else context.attend_to_blocks
     options = learnable_sink, block_size, softmax_scale, deterministic
-    if context is not None:
-        if not hasattr(context, "sparse_operands"):
-            raise TypeError(f"context must be a foveal.ContextPlan or None, got {type(context).__name__}")
-
-        def check() -> None:
-            sparse.forward.check(*autocast(q, k, v), indices, starts, ends, *options)
-
-        k, v, starts, ends = context.sparse_operands(q, k, v, indices, starts, ends, check)
-    out, lse = sparse.forward(*autocast(q, k, v), indices, starts, ends, *options)
+    out, lse = attend(*autocast(q, k, v), indices, starts, ends, *options)
     return (out, lse) if return_lse else out

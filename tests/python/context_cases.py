@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
-from foveal.ops import variant_attention
+from foveal.ops import sparse, variant_attention
 from foveal.parallel.stages import Stage
 from harness import BF16, FP32, NAN, assert_identical, differentiate, int32, usual_dtype
 
@@ -232,7 +232,7 @@ def dropout_is_one_pattern_in_both_passes(device):
 @contextlib.contextmanager
 def watched():
     """Lists the transfers, their waits and the attention calls. What is sent arrives only at its wait."""
-    seen = SimpleNamespace(events=[], transfers=[], buffers=[])
+    seen = SimpleNamespace(events=[], transfers=[], received=[], buffers=[])
     send = distributed.all_to_all_single
 
     def transfer(target, source, received, sent, group, async_op):
@@ -242,6 +242,7 @@ def watched():
         target.fill_(NAN)
         seen.events.append("start")
         seen.transfers.append(source.nbytes)
+        seen.received.append(sum(received) - received[group.rank()])
         seen.buffers.append((weakref.ref(target.untyped_storage()), target.shape))
         return SimpleNamespace(wait=lambda: (seen.events.append("wait"), target.copy_(arrived)))
 
@@ -251,7 +252,12 @@ def watched():
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(distributed, "all_to_all_single", transfer))
-        for operator in (variant_attention.forward, variant_attention.backward):
+        for operator in (
+            variant_attention.forward,
+            variant_attention.backward,
+            sparse.forward,
+            sparse.backward,
+        ):
             patches.enter_context(mock.patch.object(operator, "call", partial(attend, operator.call)))
         yield seen
 
@@ -321,16 +327,20 @@ def transfers_overlap_within_the_budget(device):
         assert_identical(step(plan, qkv, deterministic=True), expected)
     assert len(held) >= 6 and budget / 2 < max(held) <= budget
     assert all(storage() is None for storage, _ in seen.buffers)
-    # The n-th wait is for a transfer that has started, and each transfer has attention to hide behind.
+    assert_all_hidden(seen.events)
+
+
+def assert_all_hidden(events):
+    """The n-th wait is for a transfer that has started, and each transfer has work to hide behind."""
     hidden = exposed = 0
-    for event in seen.events:
+    for event in events:
         if event == "start":
             exposed += 1
         elif event == "attend":
             hidden, exposed = hidden + exposed, 0
         else:
             hidden -= 1
-            assert hidden >= 0, seen.events
+            assert hidden >= 0, events
     assert hidden == exposed == 0
 
 

@@ -10,13 +10,14 @@ import pytest
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import csa_cases
 import foveal
-from context_cases import ORDERS, plan_of
+from context_cases import ORDERS, plan_of, watched
 from foveal.layers import tensor_parallel
 from foveal.ops.sharding import gathered
+from foveal.parallel.routes import Shipment
 from foveal.parallel.stages import Transfer
 from harness import NAN, int32, random
 from layer_cases import CONFIG, assert_near, full_step, gradients, make_layer, normal, step
@@ -148,42 +149,71 @@ def only_halos_and_visible_entries_are_sent(device):
     assert received == [0, 0, 5 * rank, 5 * (rank > 0)]  # Five blocks fill a share, and a window has six.
 
 
-def sparse_attention_in_every_order(device):
-    q, k, v, dout = (random(79, heads, 64, device=device) for heads in (4, 2, 2, 4))
-    indices, offsets = torch.randint(-1, 10, (79, 2, 3), dtype=torch.int32, device=device), packed(device)[2]
-    k[75:] = v[75:] = NAN
+def only_visible_latent_rows_are_sent(device):
+    ranks, rank = distributed.get_world_size(), distributed.get_rank()
+    offsets = int32([0, 15, *range(24, 20 * ranks, 16), 20 * ranks], device)
+    plan, hidden = (
+        plan_of(20 * ranks, causal=True, order="contiguous", cu_seqlens=offsets),
+        normal(20, device=device),
+    )
+    before = 20 * rank - offsets[offsets <= 20 * rank][-1].item()
+    # The latent rows and the indexer's keys, the first alone, and the expanded K and V.
+    for way, tensors in ("sparse", 2), ("absorbed", 1), ("expanded", 2):
+        with watched() as seen:
+            make_layer(device, **WAYS[way])(hidden, context=plan)
+        assert sum(seen.received) == tensors * before, way
 
-    def results(q, k, v, dout, indices, **options):
-        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        out = foveal.sparse_attention(*leaves, indices, block_size=4, **options)
-        return dict(
-            zip(
-                ("out", "dq", "dk", "dv"),
-                (out.detach(), *torch.autograd.grad(out, leaves, dout)),
-                strict=True,
-            )
+
+def keys_travel_while_the_queries_are_projected(device):
+    """In the backward, their gradients do. Only the few tokens that a pool lacks are awaited at once."""
+    plan, (hidden, dout) = plan_of(40, causal=True), normal(2, 40, device=device)
+    for layer, hidden_transfers in (make_layer(device), [1]), (compressed_layer(device), [2, 1]):
+        in_flight = []
+
+        def count(*_):
+            in_flight.append(seen.events.count("start") - seen.events.count("wait"))  # noqa: B023
+
+        for projection in [layer.linear_q_up_proj, layer.indexer.linear_wq_b][-len(hidden_transfers) :]:
+            projection.register_forward_hook(count)
+            projection.weight.register_hook(count)
+        with watched() as seen:
+            step(layer, plan.shard(hidden, 0), plan.shard(dout, 0), context=plan)
+        assert in_flight == hidden_transfers + hidden_transfers[::-1]
+        assert all(storage() is None for storage, _ in seen.buffers)
+
+
+def either_half_of_an_exchange_may_be_saved(device):
+    whole, (hidden, dout, offsets) = compressed_layer(device), packed(device)
+    plan, operators = plan_of(79, causal=True, cu_seqlens=offsets), torch.ops.foveal
+    halves = operators.send_rows.default, operators.receive_rows.default
+    for saved in halves[:1], halves[1:], halves, foveal.attention_operators():
+        layer, policy = copy.deepcopy(whole), partial(create_selective_checkpoint_contexts, list(saved))
+        compare(
+            whole,
+            layer,
+            plan,
+            hidden,
+            dout,
+            partial(checkpoint, layer, use_reentrant=False, context_fn=policy),
         )
 
-    starts, ends = foveal.causal_ranges(offsets, 79)
-    expected = results(q, k, v, dout, indices, starts=starts, ends=ends)
-    for order in ORDERS:
-        plan = plan_of(79, causal=True, cu_seqlens=offsets, order=order)
-        own = [plan.shard(x, 0) for x in (q, k, v, dout, indices)]
-        assert_near(
-            {name: plan.gather(x, 0) for name, x in results(*own, context=plan).items()}, expected, q.dtype
-        )
-    errs = distributed.get_rank() == 0
-    with pytest.raises(ValueError, match="as plan.shard takes them" if errs else "refused its input"):
-        results(*own[:4], indices if errs else own[4], context=plan)
-    with pytest.raises(
-        TypeError if errs else ValueError, match="expected int32" if errs else "refused its input"
+
+def a_budget_is_kept_or_refused(device):
+    ranks = distributed.get_world_size()
+    length, others = 36 * ranks, 36 * (ranks - 1)
+    hidden, dout = normal(2, 2, length, device=device)
+    for whole, order, needed, what in (
+        (make_layer(device, config=MEAN), "balanced", others, "the latent rows"),
+        (compressed_layer(device, "heavy", sliding_window=2), "contiguous", others // 9, "the entries"),
+        (compressed_layer(device, "heavy", sliding_window=30), "contiguous", 29, "a halo"),
     ):
-        foveal.sparse_attention(*own[:3], own[4].long() if errs else own[4], context=plan)
-    call = partial(foveal.sparse_attention, *own[:3], own[4], context=plan)
-    assert torch.equal(torch.compile(call, backend="aot_eager", fullgraph=True)(), call())
-    plan = plan_of(1, causal=True)
-    alone = results(*(plan.shard(x[:1], 0) for x in (q, k, v, dout, indices * 0)), context=plan)
-    torch.testing.assert_close(plan.gather(alone["out"], 0), v[:1].repeat_interleave(2, 1))
+        plan = plan_of(length, causal=True, order=order, max_remote_keys=needed - 1)
+        with pytest.raises(ValueError, match=f"must hold {what} .* takes {needed} keys"):
+            whole(plan.shard(hidden, 1), context=plan)
+        plan = plan_of(length, causal=True, order=order, max_remote_keys=needed)
+        compare(whole, copy.deepcopy(whole), plan, hidden, dout)
+    whole = make_layer(device, config=MEAN, **WAYS["expanded"])
+    compare(whole, copy.deepcopy(whole), plan_of(length, causal=True, max_remote_keys=16), hidden, dout)
 
 
 def layers_raise_on_every_rank(device):
@@ -262,6 +292,7 @@ def alone_on_nccl(device):
     for count in (30, 0):
         (arrived,) = Transfer(several, [rows[:count]], [count], [count]).wait()
         assert torch.equal(arrived.transpose(0, 1), rows[:count])
+        assert torch.equal(Shipment(several, rows[:count], [count], [count]).wait(), rows[:count])
 
     mesh, (hidden, dout) = init_device_mesh(device, (1,)), normal(2, 2, 30, device=device)
     for whole in make_layer(device, config=MEAN), compressed_layer(device):
@@ -278,7 +309,10 @@ LAYER_CASES = (
     compressed_layers_in_every_order,
     compressed_layers_with_every_argument,
     only_halos_and_visible_entries_are_sent,
-    sparse_attention_in_every_order,
+    only_visible_latent_rows_are_sent,
+    keys_travel_while_the_queries_are_projected,
+    either_half_of_an_exchange_may_be_saved,
+    a_budget_is_kept_or_refused,
     layers_without_tokens,
     layers_raise_on_every_rank,
 )

@@ -16,7 +16,8 @@ from context_layer_cases import (
     layers_compile_whole,
     layers_with_tensor_parallelism,
 )
-from foveal.parallel import orders
+from context_sparse_cases import SPARSE_CASES
+from foveal.parallel import context_plan, orders
 from foveal.parallel.visibility import Visibility
 from harness import int32
 from ranks import run_on_ranks
@@ -144,6 +145,22 @@ def test_bad_arguments(arguments, error, message):
         foveal.ContextPlan(**{"group": None, "length": 8} | arguments)
 
 
+def test_no_group_among_several_processes_warns_once(monkeypatch, recwarn):
+    foveal.ContextPlan(None, 8)
+    assert not recwarn
+    context_plan._warn_of_no_group.cache_clear()
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.warns(UserWarning, match=r"job of 3 processes.*group\.WORLD"):
+        foveal.ContextPlan(distributed.group.WORLD, 8)  # which is None so early
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    try:
+        for group in None, None, distributed.new_group([0]):
+            assert len(foveal.ContextPlan(group, 8).positions) == 8
+    finally:
+        distributed.destroy_process_group()
+    assert [("job of 4" in str(each.message), each.filename) for each in recwarn] == [(True, __file__)]
+
+
 def test_refusals_on_one_rank():
     mask = foveal.Mask.from_dense(torch.ones(2, 1, 8, 8, dtype=torch.bool))
     plan, x = foveal.ContextPlan(None, 8, mask=mask), torch.randn(2, 8, 1, 8, requires_grad=True)
@@ -159,7 +176,7 @@ def test_refusals_on_one_rank():
 @pytest.mark.parametrize("ranks", [2, 3, pytest.param(4, marks=pytest.mark.long)])
 def test_against_one_process(device, ranks):
     more = {2: LAYER_CASES, 3: [], 4: [*LAYER_CASES, layers_with_tensor_parallelism]}[ranks]
-    run_on_ranks(CASES | {case.__name__: case for case in more}, ranks, device, seconds=400)
+    run_on_ranks(CASES | {case.__name__: case for case in (*SPARSE_CASES, *more)}, ranks, device, seconds=400)
 
 
 def test_one_rank_on_nccl(gpu):

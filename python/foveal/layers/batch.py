@@ -17,6 +17,9 @@ from foveal.parallel.ranks import ALONE
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 
+Arrival = Callable[[], Tensor]
+"""Waits for rows that may come from other ranks. What runs before it is called hides their transfer."""
+
 
 class Batch:
     """The tokens of a call along one axis: `hidden` is [T, width], with zeros for padding.
@@ -110,6 +113,22 @@ class Batch:
         """The same for the indexer's keys."""
         return keys
 
+    def send_latent_rows(self, kv: Tensor) -> Arrival:
+        """`all_latent_rows` in two steps, between which the rows may travel."""
+        return _arrived(self.all_latent_rows(kv))
+
+    def send_index_keys(self, keys: Tensor) -> Arrival:
+        """The same for `all_index_keys`."""
+        return _arrived(self.all_index_keys(keys))
+
+    def send_window(self, kv: Tensor, window: int) -> Arrival:
+        """The keys that these tokens' windows reach, given their own."""
+        return _arrived(kv)
+
+    def send_entries(self, entries: Tensor) -> Arrival:
+        """The entries that `entry_ranges` count, given those of `pool_blocks`."""
+        return _arrived(entries)
+
     def entry_ranges(self, ratio: int) -> core.Keys:
         """The slots of the blocks of `ratio` tokens that are complete at each token."""
         return csa_core.entry_ranges(self.causal, ratio)
@@ -117,7 +136,7 @@ class Batch:
     def pool_blocks(
         self, pool: Callable[..., Tensor], inputs: tuple[Tensor, ...], ratio: int, reach: int
     ) -> Tensor:
-        """The entries that `entry_ranges` count. A pool has the `reach` tokens up to the end of its block."""
+        """The entries of these tokens' blocks. A pool has the `reach` tokens up to the end of its block."""
         return pool(*inputs, self.causal)
 
     def choose(self, select: Callable[[], Tensor], visible: core.Keys) -> Tensor:
@@ -173,6 +192,10 @@ class Batch:
         if ids.shape != self.shape and ids.shape != (length,):
             raise ValueError(f"position_ids has shape {list(ids.shape)}; expected {list(self.shape)}")
         return ids.expand(self.shape).flatten()
+
+
+def _arrived(rows: Tensor) -> Arrival:
+    return lambda: rows
 
 
 def _check_tensors(hidden: Any, **optional: Any) -> None:

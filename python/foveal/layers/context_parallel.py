@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from foveal.key_selection import causal_ranges
-from foveal.layers.batch import Batch
+from foveal.layers.batch import Arrival, Batch
 from foveal.layers.checks import check_size
 from foveal.layers.striped_attention import striped_attention
 from foveal.ops import core
 from foveal.ops._operator import autocast
 from foveal.parallel.context_attention import context_parallel_attention
 from foveal.parallel.context_plan import ContextPlan
+from foveal.parallel.halos import share_tokens
 from foveal.parallel.ranks import Ranks, stripe_length, token_axis
 
 
@@ -69,9 +70,6 @@ def gather_tokens(x: Tensor, cp_group: Any, dim: int, *, global_length: int | No
 class DividedBatch(Batch):
     """This rank's tokens. Their ranges, their sequences and any indices count those of all ranks."""
 
-    def all_latent_rows(self, kv: Tensor) -> Tensor:
-        return self._join(kv.view(self.rows, self.shape[-1], kv.shape[1])).flatten(0, 1)
-
     def all_index_keys(self, keys: Tensor) -> Tensor:
         return self.all_latent_rows(keys)
 
@@ -83,15 +81,18 @@ class DividedBatch(Batch):
         """This rank's tokens of [B, S, ...]."""
         raise NotImplementedError
 
-    def _join(self, own: Tensor) -> Tensor:
-        """[B, S, W], from those of each rank."""
-        raise NotImplementedError
-
 
 class StripedBatch(DividedBatch):
     def __init__(self, ranks: Ranks, global_length: int | None, *arguments: Any) -> None:
         self.ranks, self._given_length = ranks, global_length
         super().__init__(*arguments)
+
+    def all_latent_rows(self, kv: Tensor) -> Tensor:
+        own = kv.view(self.rows, self.shape[-1], kv.shape[1])
+        if self.checked_zero is not None and own.shape[1] == 0 and self.length > 0:
+            # Unless the padding that this rank sends depends on the check, Inductor drops the check here.
+            own = pad(own, (0, 0, 0, 1)) + self.checked_zero
+        return self.ranks.join_stripes(own, self.length).flatten(0, 1)
 
     def reach(self, tokens: int) -> int:
         return min(tokens * self.ranks.size, self.length)
@@ -108,15 +109,14 @@ class StripedBatch(DividedBatch):
     def _take(self, whole: Tensor) -> Tensor:
         return self.ranks.stripe(whole, 1)
 
-    def _join(self, own: Tensor) -> Tensor:
-        if self.checked_zero is not None and own.shape[1] == 0 and self.length > 0:
-            # Unless the padding that this rank sends depends on the check, Inductor drops the check here.
-            own = pad(own, (0, 0, 0, 1)) + self.checked_zero
-        return self.ranks.join_stripes(own, self.length)
-
 
 class PlannedBatch(DividedBatch):
-    """The arguments after `plan` are those of `Batch`. The documents are the plan's."""
+    """The arguments after `plan` are those of `Batch`. The documents are the plan's.
+
+    Of the other ranks' keys it receives those that its tokens see. The rest of their rows are zeros.
+    """
+
+    keeps_latent_rows = False  # Only `expanded_attention` will read them, and it takes this rank's own.
 
     def __init__(
         self, plan: ContextPlan, hidden: Tensor, cu_seqlens: Any, seqused: Any, *arguments: Any
@@ -135,6 +135,18 @@ class PlannedBatch(DividedBatch):
             cu_seqlens = plan.cu_seqlens.to(hidden.device)
         super().__init__(hidden, cu_seqlens, None, *arguments)
 
+    def all_latent_rows(self, kv: Tensor) -> Tensor:
+        return self.send_latent_rows(kv)()
+
+    def all_index_keys(self, keys: Tensor) -> Tensor:
+        return self.send_index_keys(keys)()
+
+    def send_latent_rows(self, kv: Tensor) -> Arrival:
+        return (lambda: kv) if self.keeps_latent_rows else share_tokens(self.plan, self.rows, kv)
+
+    def send_index_keys(self, keys: Tensor) -> Arrival:
+        return share_tokens(self.plan, self.rows, keys)
+
     def reach(self, tokens: int) -> int:
         return self.length
 
@@ -147,7 +159,8 @@ class PlannedBatch(DividedBatch):
         self, scores: core.Scores, v_up: Tensor, deterministic: bool
     ) -> tuple[Tensor, Tensor]:
         """Each rank expands its own tokens, and sends those keys and values to the ranks that see them."""
-        q, kv, k_up, v_up = autocast(scores.q, *self._own(scores.kv), scores.k_up, v_up)
+        (kv,) = (scores.kv,) if self.keeps_latent_rows else self._own(scores.kv)
+        q, kv, k_up, v_up = autocast(scores.q, kv, scores.k_up, v_up)
         heads, plain, width = k_up.shape
         q = core.rope(q, scores.rotation, start=plain, interleaved=scores.interleaved)
         k, v = (torch.einsum("tc,hnc->thn", kv[:, :width], up) for up in (k_up, v_up))
@@ -167,9 +180,6 @@ class PlannedBatch(DividedBatch):
 
     def _take(self, whole: Tensor) -> Tensor:
         return self.plan.shard(whole, 1)
-
-    def _join(self, own: Tensor) -> Tensor:
-        return self.plan.gather(own, 1)
 
 
 def whole_length(ranks: Ranks, rows: int, own: int, given: int | None) -> int:

@@ -77,7 +77,6 @@ def indexer_steps(
     """
     heads, width, handle, rotation = weights.heads, weights.width, batch.handle, batch.rotation
     hidden = detach(batch.hidden, handle)
-    queries = torch.unflatten(project(weights.wq_b, detach(query_latent, handle), handle), 1, (heads, width))
     if weights.compressor is None:
         norm, rope_start = weights.k_norm, 0
         if isinstance(norm, nn.RMSNorm) or not hasattr(norm, "bias"):
@@ -94,10 +93,11 @@ def indexer_steps(
         )
     else:
         keys, rope_start = weights.compressor(batch, hidden), width - rotation.shape[1]
-    keys = tp.keep_equal(keys)  # A GPU sums the keys' gradient in no fixed order.
+    all_keys = batch.send_index_keys(tp.keep_equal(keys))  # A GPU sums their gradient in no fixed order.
+    queries = torch.unflatten(project(weights.wq_b, detach(query_latent, handle), handle), 1, (heads, width))
     head_weights = batch.project_hidden(weights.weights_proj, hidden).float() * (heads * width) ** -0.5
     queries = core.rope(queries, rotation, start=rope_start, interleaved=weights.interleaved)
-    return core.Indexer(queries, batch.all_index_keys(keys), head_weights, weights.relu)
+    return core.Indexer(queries, all_keys(), head_weights, weights.relu)
 
 
 def quantized(operands: core.Indexer, recipe: str | None) -> core.Indexer:

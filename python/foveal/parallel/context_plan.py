@@ -1,6 +1,8 @@
 """`ContextPlan`: which rank has which tokens of a sequence, and which keys it needs from the others."""
 
-from collections.abc import Callable
+import os
+import warnings
+from functools import cache
 from numbers import Integral
 from typing import Any
 
@@ -9,14 +11,17 @@ from torch import Tensor, distributed
 
 from foveal.flash_attention import WindowSize
 from foveal.key_selection import causal_ranges
+from foveal.ops import sparse
 from foveal.ops._operator import check_count
-from foveal.parallel import gathering
+from foveal.ops.sharding import is_dtensor
+from foveal.parallel import gathering, staged_sparse
 from foveal.parallel.agreement import agree, sharing_refusals
 from foveal.parallel.orders import ORDERS
 from foveal.parallel.plan_operator import call_on_all_ranks, handle_of
 from foveal.parallel.ranks import Ranks, token_axis
 from foveal.parallel.stages import Schedule
 from foveal.parallel.visibility import Visibility
+from foveal.torch_internals import is_in_forward_ad
 from foveal.variants.mask import Mask
 
 _LEAST_DEFAULT_BUDGET = 16384
@@ -31,7 +36,7 @@ class ContextPlan:
     all allow.
 
     Args:
-        group: The process group. With None, the one rank has all the tokens.
+        group: The process group. None does not mean the world: this rank alone then has all the tokens.
         length: The number of tokens on all ranks together.
         causal: Hides the keys after a query's own.
         window_size: How many keys before and after its own a query sees; None or -1 is unlimited.
@@ -41,7 +46,8 @@ class ContextPlan:
             "zigzag" is Megatron's order, by document. "contiguous" gives each rank one piece, and "striped"
             gives rank r of P the tokens r, r + P, and so on.
         max_remote_keys: How many tokens' keys and values of other ranks a rank holds at once. By default
-            that is four times a rank's share of the tokens, and at least 16,384.
+            that is four times a rank's share of the tokens, and at least 16,384. A layer that needs all the
+            narrow keys that it sees at once raises an error if it cannot keep a number given here.
         device: Where `positions` is. By default that is where `mask` or `cu_seqlens` is, if that is a GPU,
             or the current GPU if the group takes no CPU tensors.
 
@@ -78,12 +84,15 @@ class ContextPlan:
     ) -> None:
         self.ranks = ranks = Ranks(group)
         ranks.enlist()
+        if group is None and (processes := _processes()) > 1:
+            _warn_of_no_group(processes)
         with sharing_refusals(ranks), torch.inference_mode(False):
             self.length = length = _integer("length", length)
             check_count("length", length)
             if not isinstance(order, str) or order not in ORDERS:
                 raise ValueError(f"order is {order!r}; expected one of {list(ORDERS)}")
             self.order, self.max_remote_keys = order, _budget(max_remote_keys, length, ranks)
+            self.given_budget = None if max_remote_keys is None else self.max_remote_keys
             visibility = Visibility(length, causal, window_size, cu_seqlens, mask)
             owners = ORDERS[order](visibility, ranks.size)
             # One stage is in use while the next arrives.
@@ -94,7 +103,7 @@ class ContextPlan:
             self.positions = torch.tensor(schedule.positions[ranks.rank], device=device)
             offsets = torch.tensor(visibility.offsets, dtype=torch.int32, device=device)
             self.cu_seqlens = None if cu_seqlens is None else offsets
-            facts = {"length": length, "order": order, "max_remote_keys": self.max_remote_keys}
+            facts = {"length": length, "order": order, "max_remote_keys": self.given_budget}
             facts |= visibility.checksums()
         agree(ranks, "ContextPlan", facts)
         schedule.identity = repr(facts).encode()
@@ -125,7 +134,7 @@ class ContextPlan:
         arguments = x, self.handle, dim, self.length, x.requires_grad and torch.is_grad_enabled()
         return call_on_all_ranks(self.schedule, gathering.gather, *arguments)
 
-    def sparse_operands(
+    def attend_to_blocks(
         self,
         q: Tensor,
         k: Tensor,
@@ -133,38 +142,65 @@ class ContextPlan:
         indices: Tensor,
         starts: Tensor | None,
         ends: Tensor | None,
-        check: Callable[[], None],
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For `sparse_attention`: the keys and values of all ranks, and the ranges of this rank's queries.
-
-        `check` raises what the call would, before the gather, so that the other ranks hear of it.
-        """
+        sink: Tensor | None,
+        *options: Any,
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the LSE of `sparse_attention` with this plan as its `context`."""
         with sharing_refusals(self.schedule.checked_ranks):
-            if not self.schedule.visibility.is_causal:
-                raise ValueError(
-                    "sparse_attention needs a plan with causal=True, and without a window or a mask"
-                )
-            tokens = self.positions.shape[0]
-            for name, x in ("q", q), ("indices", indices), ("starts", starts), ("ends", ends):
-                if x is not None and x.shape[token_axis(x, 0)] != tokens:
-                    raise ValueError(
-                        f"{name} has shape {list(x.shape)}; expected this rank's {tokens} tokens along "
-                        "axis 0, as plan.shard takes them"
-                    )
-            check()
-        k, v = self.gather(k, 0), self.gather(v, 0)
+            self._check_sparse(q=q, k=k, v=v, indices=indices, starts=starts, ends=ends, learnable_sink=sink)
+            sparse.forward.check(q, k, v, indices, starts, ends, sink, *options)
         whole = torch.arange(2, dtype=torch.int32, device=q.device) * self.length
-        ranges = causal_ranges(
-            whole if self.cu_seqlens is None else self.cu_seqlens.to(q.device), self.length
-        )
-        first, last = (self.shard(each, 0) for each in ranges)
-        return k, v, first if starts is None else starts, last if ends is None else ends
+        offsets = whole if self.cu_seqlens is None else self.cu_seqlens.to(q.device)
+        first, last = (self.shard(each, 0) for each in causal_ranges(offsets, self.length))
+        ranges = first if starts is None else starts, last if ends is None else ends
+        arguments = q, k, v, indices, *ranges, sink, *options
+        if self.ranks.size == 1:
+            return sparse.forward(*arguments)
+        any_key = starts is not None or ends is not None
+        learns = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sink))
+        own = self.handle, self.length, self.max_remote_keys, any_key, learns
+        return call_on_all_ranks(self.schedule, staged_sparse.forward, *arguments, *own)
+
+    def _check_sparse(self, **tensors: Any) -> None:
+        if not self.schedule.visibility.is_causal:
+            raise ValueError("sparse_attention needs a plan with causal=True, and without a window or a mask")
+        if not torch.compiler.is_compiling() and is_in_forward_ad():  # PyTorch would drop the tangents.
+            raise NotImplementedError("sparse_attention does not support forward-mode AD")
+        tokens = self.positions.shape[0]
+        for name, x in tensors.items():
+            if not isinstance(x, Tensor):
+                continue
+            if type(x) is not Tensor and is_dtensor(x):
+                raise TypeError(f"{name} is a DTensor; expected a plain tensor, such as its to_local()")
+            if name != "learnable_sink" and (x.dim() == 0 or x.shape[0] != tokens):
+                raise ValueError(
+                    f"{name} has shape {list(x.shape)}; expected this rank's {tokens} tokens along axis 0, "
+                    "as plan.shard takes them"
+                )
 
     def __repr__(self) -> str:
         return (
             f"ContextPlan(length={self.length}, order={self.order!r}, rank {self.ranks.rank} of "
             f"{self.ranks.size} with {len(self.positions)} tokens)"
         )
+
+
+def _processes() -> int:
+    """Those of the job. Before the default group exists, `distributed.group.WORLD` is None too."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size()
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if size.isdecimal() else 1
+
+
+@cache
+def _warn_of_no_group(processes: int) -> None:
+    warnings.warn(
+        f"ContextPlan got None for its group in a job of {processes} processes, and so leaves all the tokens "
+        "on this one. To divide them among all, pass torch.distributed.group.WORLD after init_process_group. "
+        "To keep them here without this warning, pass a group of this rank alone",
+        stacklevel=3,
+    )
 
 
 def _integer(name: str, value: Any) -> int:

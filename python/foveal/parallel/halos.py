@@ -1,24 +1,35 @@
-"""Brings a rank of a causal `ContextPlan` the rows of the tokens just before its own, or those of blocks.
+"""Brings a rank of a causal `ContextPlan` the rows of the tokens just before its own, or all that it sees.
 
 Tokens are counted through all rows of the batch, end to end. A *block* is `stride` tokens of a document, and
 belongs to the rank that has the last of them. A rank's *halo* has the `reach` tokens up to the end of each of
 its blocks, as far as they lie in that document, in ascending order. Its own tokens are among them.
+
+An exchange is two operators: one starts it, and one waits. Each is the other's backward, so the gradients
+travel during the backward of whatever ran between the two. Between them passes a *ticket*, a tensor of one
+element whose storage keeps the rows alive. So either may be saved or recomputed without the other.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from foveal.parallel.agreement import agree
 from foveal.parallel.context_plan import ContextPlan
-from foveal.parallel.plan_operator import call_on_all_ranks, collective, schedule_of
-from foveal.parallel.stages import Schedule, Transfer
+from foveal.parallel.halo_layout import BLOCKS, HALO, TOKENS, HaloLayout
+from foveal.parallel.plan_operator import call_on_all_ranks, collective, planned_once, schedule_of
+from foveal.parallel.routes import Route, Shipment
+
+_SHIPMENTS: WeakKeyDictionary[Any, tuple[Route, Shipment]] = WeakKeyDictionary()  # by the tickets' storages
 
 
 class Halo:
     """A table whose size follows from the plan's shapes alone, so that it compiles. It ends in zeros.
+
+    Its methods start an exchange, and return the function that waits for the result.
 
     Attributes:
         starts, ends: int32, the causal range of each of the table's rows. A gap begins a new sequence, so the
@@ -35,90 +46,44 @@ class Halo:
             like, plan.handle, *self._shape, self.size, rows * own
         )
 
-    def fetch(self, own: Tensor) -> Tensor:
+    def fetch(self, own: Tensor) -> Callable[[], Tensor]:
         """The table [size, W], given the rows [T, W] of this rank's tokens."""
-        return self._move(own, False, self.size)
+        return _exchange(own, self.plan, HALO, *self._shape, self.size)
 
-    def share_blocks(self, blocks: Tensor) -> Tensor:
+    def share_blocks(self, blocks: Tensor) -> Callable[[], Tensor]:
         """Given a row for each block of the table, those of all ranks' blocks that this rank's tokens see.
 
         Block i of a document that starts at token s gets the row s // stride + i. The others are zeros.
         """
         rows, _, stride = self._shape
-        return self._move(blocks, True, rows * self.plan.length // stride)
-
-    def _move(self, x: Tensor, of_blocks: bool, size: int) -> Tensor:
-        differentiates = x.requires_grad and torch.is_grad_enabled()
-        arguments = x, self.plan.handle, *self._shape, of_blocks, size, differentiates
-        return call_on_all_ranks(self.plan.schedule, _send, *arguments)
+        return _exchange(blocks, self.plan, BLOCKS, *self._shape, rows * self.plan.length // stride)
 
 
-class _Route(NamedTuple):
-    rows: Tensor  # of this rank's input, in the order of their receivers
-    sent: list[int]  # how many go to each rank
-    places: Tensor  # in its result, in the order of their senders
-    received: list[int]
+def share_tokens(plan: ContextPlan, rows: int, own: Tensor) -> Callable[[], Tensor]:
+    """`Halo.share_blocks` for blocks of one token, given the rows [T, W] of this rank's."""
+    return _exchange(own, plan, TOKENS, rows, 1, 1, rows * plan.length)
 
 
-class _Layout:
-    """What the host works out for a halo, in time proportional to the tokens of all ranks."""
+class _Exchange(NamedTuple):
+    """What the operators take after their tensor."""
 
-    def __init__(self, schedule: Schedule, rows: int, reach: int, stride: int, device: torch.device) -> None:
-        visibility, self.ranks, self.stride, self.device = schedule.visibility, schedule.ranks, stride, device
-        row_starts = np.arange(rows)[:, None] * visibility.length
-        self.starts = (visibility.starts + row_starts).ravel()
-        self.owners = np.tile(schedule.owners, rows)
-        self.tokens = [(positions + row_starts).ravel() for positions in schedule.positions]
-        self.seen = np.tile(visibility.ends - visibility.starts, rows)  # It is 0 on padding.
-        self.ends_block = (self.seen > 0) & (self.seen % stride == 0)
-
-        lasts = [tokens[self.ends_block[tokens]] for tokens in self.tokens]
-        own = self.tokens[self.ranks.rank]
-        self.halo = np.flatnonzero(self._reaches(lasts[self.ranks.rank], reach, np.arange(len(self.seen))))
-        sent = [np.flatnonzero(self._reaches(theirs, reach, own)) for theirs in lasts]
-        self.of_tokens = self._route(sent, self.halo, np.arange(len(self.halo)))
-        self._of_blocks: _Route | None = None
-
-        places = np.arange(len(self.halo))
-        begins = (np.diff(self.halo, prepend=-2) > 1) | (self.seen[self.halo] == 1)
-        own_ends = np.where(self.ends_block[own], np.searchsorted(self.halo, own) + 1, 0)
-        tables = np.maximum.accumulate(places * begins), places + 1, own_ends
-        self.tables = [torch.from_numpy(table.astype(np.int32)).to(device) for table in tables]
-
-    def route(self, of_blocks: bool) -> _Route:
-        if not of_blocks:
-            return self.of_tokens
-        if self._of_blocks is None:
-            own, everything = self.tokens[self.ranks.rank], len(self.seen)
-            lasts, own_lasts = np.flatnonzero(self.ends_block), own[self.ends_block[own]]
-            rows = np.searchsorted(self.halo, own_lasts) // self.stride
-            real = [tokens[self.seen[tokens] > 0] for tokens in self.tokens]
-            sent = [rows[self._reaches(theirs, everything, own_lasts)] for theirs in real]
-            wanted = lasts[self._reaches(real[self.ranks.rank], everything, lasts)]
-            places = self.starts[wanted] // self.stride + self.seen[wanted] // self.stride - 1
-            self._of_blocks = self._route(sent, wanted, places)
-        return self._of_blocks
-
-    def _reaches(self, queries: np.ndarray, reach: int, keys: np.ndarray) -> np.ndarray:
-        """For each key, whether it is among the `reach` tokens of a document up to one of `queries`."""
-        firsts = np.maximum(self.starts[queries], queries + 1 - reach)
-        return np.append(firsts, len(self.seen))[np.searchsorted(queries, keys)] <= keys
-
-    def _route(self, sent: list[np.ndarray], wanted: np.ndarray, places: np.ndarray) -> _Route:
-        senders = self.owners[wanted]
-        return _Route(
-            torch.from_numpy(np.concatenate(sent)).to(self.device),
-            [len(rows) for rows in sent],
-            torch.from_numpy(places[np.argsort(senders, kind="stable")]).to(self.device),
-            np.bincount(senders, minlength=self.ranks.size).tolist(),
-        )
+    plan: Tensor
+    kind: str
+    rows: int
+    reach: int
+    stride: int
+    size: int  # of the table
+    own_size: int
+    width: int
+    budget: int | None
+    differentiates: bool
 
 
-def _layout(schedule: Schedule, *key: Any) -> _Layout:
-    if key not in schedule.halos:
-        with torch.inference_mode(False):
-            schedule.halos[key] = _Layout(schedule, *key)
-    return schedule.halos[key]
+def _exchange(x: Tensor, plan: ContextPlan, *table: Any) -> Callable[[], Tensor]:
+    differentiates = x.requires_grad and torch.is_grad_enabled()
+    arguments = plan.handle, *table, x.shape[0], x.shape[1], plan.given_budget, differentiates
+    ticket = call_on_all_ranks(plan.schedule, _send, x, *arguments)
+    return partial(call_on_all_ranks, plan.schedule, _receive, ticket, *arguments)
 
 
 def _allocate_tables(like: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
@@ -128,62 +93,92 @@ def _allocate_tables(like: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _fill_tables(like: Tensor, plan: Tensor, *sizes: int) -> tuple[Tensor, ...]:
     results = _allocate_tables(like, *sizes)
-    for result, table in zip(
-        results, _layout(schedule_of(plan), *sizes[:3], like.device).tables, strict=True
-    ):
+    layout = planned_once(schedule_of(plan), HaloLayout, *sizes[:3], like.device)
+    for result, table in zip(results, layout.tables, strict=True):
         result[: len(table)] = table
     return results
 
 
-def _begin(call: str, x: Tensor, plan: Tensor, *shape: Any, differentiates: bool) -> tuple[Schedule, _Route]:
-    schedule = schedule_of(plan)
+def _start(call: str, start: Callable[[Route, Tensor], Shipment], x: Tensor, *arguments: Any) -> Tensor:
+    exchange = _Exchange(*arguments)
+    schedule, kind = schedule_of(exchange.plan), exchange.kind
     facts = {
         "its plan": schedule.identity,
-        "the axes before and after the tokens": (shape[0], x.shape[1]),
-        "the window or the block": shape[1:],
+        "the axes before and after the tokens": (exchange.rows, exchange.width),
+        "the window or the block": (exchange.reach, exchange.stride),
         "dtype and device": (x.dtype, x.device.type),
-        "whether it requires a gradient": differentiates,
+        "whether it requires a gradient": exchange.differentiates,
     }
-    agree(schedule.checked_ranks, call, facts)
-    return schedule, _layout(schedule, *shape[:3], x.device).route(shape[3])
+    agree(schedule.checked_ranks, f"{call} {kind}", facts)
+    layout = planned_once(schedule, HaloLayout, exchange.rows, exchange.reach, exchange.stride, x.device)
+    if exchange.budget is not None and (needed := layout.most_remote(kind)) > exchange.budget:
+        raise ValueError(
+            f"max_remote_keys is {exchange.budget}, but this layer must hold {kind} of other ranks all at "
+            f"once, which takes {needed} keys of {x.element_size() * exchange.width} bytes on the fullest "
+            "rank; build the plan with at least that many, or without max_remote_keys"
+        )
+    ticket, route = _ticket(x), layout.route(kind)
+    _SHIPMENTS[ticket.untyped_storage()] = route, start(route, x)
+    return ticket
 
 
-def _run_send(x: Tensor, plan: Tensor, *options: Any) -> Tensor:
-    *shape, size, differentiates = options
-    schedule, route = _begin("the exchange of a halo", x, plan, *shape, differentiates=differentiates)
-    (arrived,) = Transfer(schedule.ranks, [x.index_select(0, route.rows)], route.sent, route.received).wait()
-    return x.new_zeros(size, x.shape[1]).index_copy_(0, route.places, arrived.T)
+def _redeem(ticket: Tensor) -> tuple[Route, Shipment]:
+    if ticket.untyped_storage() not in _SHIPMENTS:
+        raise RuntimeError(
+            "a tensor that stands for a transfer of keys was copied before the transfer was awaited; do not "
+            "offload or copy the results of foveal::send_rows and foveal::return_rows"
+        )
+    return _SHIPMENTS[ticket.untyped_storage()]
 
 
-def _run_return(grad: Tensor, plan: Tensor, *options: Any) -> Tensor:
-    """One rank's gradients at a time: no row then repeats, so the sums have a fixed order."""
-    *shape, size = options
-    schedule, route = _begin("the backward of a halo", grad, plan, *shape, differentiates=True)
-    leaving = [grad.index_select(0, route.places)]
-    (arrived,) = Transfer(schedule.ranks, leaving, route.received, route.sent).wait()
-    total = grad.new_zeros(size, grad.shape[1], dtype=torch.float32)
-    for rows, part in zip(route.rows.split(route.sent), arrived.T.split(route.sent), strict=True):
-        if len(rows):
-            total.index_add_(0, rows, part.float())
-    return total.to(grad.dtype)
+def _run_receive(ticket: Tensor, *arguments: Any) -> Tensor:
+    route, fetched = _redeem(ticket)
+    return route.table(fetched, _Exchange(*arguments).size)
 
 
-def _allocate(x: Tensor, _: Tensor, *options: Any) -> Tensor:
-    return x.new_empty(options[4], x.shape[1])
+def _run_sum(ticket: Tensor, *arguments: Any) -> Tensor:
+    route, returned = _redeem(ticket)
+    total = torch.zeros_like(_own_rows(ticket, *arguments), dtype=torch.float32)
+    route.add_returned(returned, total)
+    return total.to(ticket.dtype)
+
+
+def _ticket(x: Tensor, *_: Any) -> Tensor:
+    return x.new_zeros(1)
+
+
+def _table(ticket: Tensor, *arguments: Any) -> Tensor:
+    exchange = _Exchange(*arguments)
+    return ticket.new_empty(exchange.size, exchange.width)
+
+
+def _own_rows(ticket: Tensor, *arguments: Any) -> Tensor:
+    exchange = _Exchange(*arguments)
+    return ticket.new_empty(exchange.own_size, exchange.width)
 
 
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.arguments = *inputs[1:6], inputs[0].shape[0]
+    ctx.arguments = inputs[1:]
 
 
-_HALO = "Tensor x, Tensor plan, SymInt rows, SymInt reach, SymInt stride"
-_MOVE = f"{_HALO}, bool of_blocks, SymInt size"
+def _gradients(operator: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return operator(grad, *ctx.arguments), *[None] * len(ctx.arguments)
+
+
+_SHAPE = "SymInt rows, SymInt reach, SymInt stride, SymInt size"
 _tables = collective(
     "halo_tables",
-    f"({_HALO}, SymInt size, SymInt tokens) -> (Tensor, Tensor, Tensor)",
+    f"(Tensor like, Tensor plan, {_SHAPE}, SymInt tokens) -> (Tensor, Tensor, Tensor)",
     _fill_tables,
     _allocate_tables,
 )
-_send = collective("send_halo", f"({_MOVE}, bool differentiates) -> Tensor", _run_send, _allocate)
-_return = collective("return_halo", f"({_MOVE}) -> Tensor", _run_return, _allocate)
-_send.register_autograd(lambda ctx, grad: (_return(grad, *ctx.arguments), *[None] * 7), setup_context=_save)
+_SCHEMA = (
+    f"(Tensor x, Tensor plan, str kind, {_SHAPE}, SymInt own_size, SymInt width, SymInt? budget, "
+    "bool differentiates) -> Tensor"
+)
+_send = collective("send_rows", _SCHEMA, partial(_start, "the exchange of", Route.fetch), _ticket)
+_receive = collective("receive_rows", _SCHEMA, _run_receive, _table)
+_return = collective("return_rows", _SCHEMA, partial(_start, "the backward of", Route.give_back), _ticket)
+_sum = collective("sum_returned_rows", _SCHEMA, _run_sum, _own_rows)
+_receive.register_autograd(partial(_gradients, _return), setup_context=_save)
+_send.register_autograd(partial(_gradients, _sum), setup_context=_save)

@@ -4,13 +4,15 @@ import itertools
 import secrets
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from foveal.parallel.stages import Schedule
 from foveal.torch_internals import disable_compile
+
+_Planned = TypeVar("_Planned")
 
 _SCHEDULES: dict[int, Schedule] = {}
 _NEXT_NUMBER = itertools.count(secrets.randbits(62))  # A handle from another process then names nothing.
@@ -31,6 +33,14 @@ def schedule_of(handle: Tensor) -> Schedule:
     return schedule
 
 
+def planned_once(schedule: Schedule, kind: Callable[..., _Planned], *arguments: Any) -> _Planned:
+    """`kind(schedule, *arguments)`, which the schedule keeps for later calls."""
+    key = kind, *arguments
+    if key not in schedule.halos:
+        schedule.halos[key] = kind(schedule, *arguments)
+    return schedule.halos[key]
+
+
 def collective(name: str, schema: str, run: Callable, allocate: Callable) -> Any:
     """Defines an operator that all ranks call together, through `call_on_all_ranks`."""
     definition = torch.library.custom_op(f"foveal::{name}", run, mutates_args=(), schema=schema)
@@ -42,7 +52,8 @@ def call_on_all_ranks(schedule: Schedule, operator: Any, *arguments: Any) -> Any
     """On a rank without tokens no value depends on the operator, and Inductor would drop it as dead code.
 
     So if there is such a rank, all call it outside their graphs. Declaring an effect would keep it too, but
-    PyTorch cannot compile an operator with an effect under activation checkpointing.
+    not under activation checkpointing: the other ranks could not compile it, and that one would not
+    repeat it.
     """
     if schedule.has_empty_rank and torch.compiler.is_compiling():
         return _outside_the_graph_since_a_rank_has_no_tokens(operator, *arguments)

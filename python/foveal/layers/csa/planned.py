@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.layers.batch import Arrival
 from foveal.layers.context_parallel import PlannedBatch
 from foveal.merge import merge_attention
 from foveal.ops import core, mla
@@ -20,10 +21,19 @@ from foveal.parallel.halos import Halo
 class HaloBatch(PlannedBatch):
     """Entries have the slots that they have in one process. Those that no token here sees hold zeros."""
 
+    window: Halo
     _pools: tuple[Halo, Tensor] | None = None  # with its rotation, for both compressors of a layer
 
-    def all_index_keys(self, keys: Tensor) -> Tensor:
-        return keys
+    def send_window(self, kv: Tensor, window: int) -> Arrival:
+        self.window = Halo(self.plan, self.rows, min(window, max(self.length, 1)), 1, self.ends)
+        return self.window.fetch(kv)
+
+    def send_entries(self, entries: Tensor) -> Arrival:
+        assert self._pools is not None
+        return self._pools[0].share_blocks(entries)
+
+    def send_index_keys(self, keys: Tensor) -> Arrival:
+        return self.send_entries(keys)
 
     def entry_ranges(self, ratio: int) -> core.Keys:
         first = self.starts // ratio
@@ -35,10 +45,10 @@ class HaloBatch(PlannedBatch):
         values, gates, rotation = inputs
         if self._pools is None:
             halo = Halo(self.plan, self.rows, reach, ratio, self.ends)
-            self._pools = halo, halo.fetch(rotation)
+            self._pools = halo, halo.fetch(rotation)()
         halo, rotation = self._pools
-        members = halo.fetch(torch.cat([values, gates], 1)).chunk(2, 1)
-        return halo.share_blocks(pool(*members, rotation, core.Keys(None, halo.starts, halo.ends)))
+        members = halo.fetch(torch.cat([values, gates], 1))().chunk(2, 1)
+        return pool(*members, rotation, core.Keys(None, halo.starts, halo.ends))
 
 
 def halo_attention(
@@ -46,14 +56,13 @@ def halo_attention(
     batch: HaloBatch,
     config: Any,
     q: Tensor,
-    kv: Tensor,
+    near: Tensor,
     entries: Tensor | None,
     selection: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """`csa_attention` for this rank's queries."""
-    window = min(config.sliding_window, max(batch.length, 1))
-    halo = Halo(batch.plan, batch.rows, window, 1, batch.ends)
-    near, ends = halo.fetch(kv), halo.own_ends
+    """`csa_attention` for this rank's queries. `near` is what `batch.send_window` has brought."""
+    halo, window = batch.window, min(config.sliding_window, max(batch.length, 1))
+    ends = halo.own_ends
     starts = ends - (batch.ends - batch.starts).clamp_max(window)
     q, near = autocast(q, near)
     options = weights.softmax_scale, config.head_dim, config.deterministic

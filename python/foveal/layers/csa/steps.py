@@ -179,20 +179,26 @@ def captured_mass(weights: CSAWeights, batch: Batch, config: CSAConfig, tp: Rank
 def _project(
     weights: CSAWeights, batch: Batch, config: CSAConfig, tp: Ranks
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The query latent, q, kv and the entries."""
+    """The query latent, q, kv and the entries. The keys come first, to travel while the queries are made."""
     hidden, eps, heads = batch.hidden, config.rms_norm_eps, config.num_attention_heads // tp.size
     rope_start = config.head_dim - config.qk_rope_head_dim
     rotated: dict[str, Any] = {"rotation": batch.rotation, "rope_start": rope_start}
+
+    def for_heads(keys: Tensor) -> Tensor:
+        return tp.fan_out(
+            keys if config.kv_quantize is None else quantize_keys(keys, config.qk_rope_head_dim)
+        )
+
+    compressor = weights.compressor
+    entries = None if compressor is None else batch.send_entries(for_heads(compressor(batch, hidden)))
+    kv = rms_norm(batch.project_hidden(weights.kv_proj, hidden), weights.kv_norm, batch, eps, **rotated)
+    window = batch.send_window(for_heads(kv), config.sliding_window)
+
     query_latent = rms_norm(batch.project_hidden(weights.q_down, hidden), weights.q_norm, batch, eps)
     q = project(weights.q_up, tp.fan_out(query_latent), batch.handle)
     # The norm of the heads has no weight, and so no module.
     q = core.norm(torch.unflatten(q, 1, (heads, config.head_dim)), None, eps=eps, mask=batch.ends, **rotated)
-    kv = rms_norm(batch.project_hidden(weights.kv_proj, hidden), weights.kv_norm, batch, eps, **rotated)
-    entries = None if weights.compressor is None else tp.fan_out(weights.compressor(batch, hidden))
-    if config.kv_quantize is not None:
-        kv = quantize_keys(kv, config.qk_rope_head_dim)
-        entries = None if entries is None else quantize_keys(entries, config.qk_rope_head_dim)
-    return query_latent, q, tp.fan_out(kv), entries
+    return query_latent, q, window(), None if entries is None else entries()
 
 
 def _target(q: Tensor, entries: Tensor, lse: Tensor, scale: float, ratio: int) -> tensor_parallel.Target:

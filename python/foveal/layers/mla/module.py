@@ -11,7 +11,9 @@ from foveal.delay.linear import Linear
 from foveal.layers import tensor_parallel
 from foveal.layers.batch import Batch
 from foveal.layers.checkpoint import Weights, join_heads, split_heads
+from foveal.layers.context_parallel import PlannedBatch
 from foveal.layers.mla.config import MLAConfig
+from foveal.layers.mla.route import EXPANDED, choose_route
 from foveal.layers.mla.steps import MLAWeights, captured_mass, mla_steps
 from foveal.layers.module import Layer
 from foveal.layers.rotary import read_rope
@@ -287,6 +289,15 @@ class AbsorbedMLA(Layer):
 
     def _selection(self, batch: Batch, indices: Tensor) -> Tensor:
         return batch.pack_indices(indices)
+
+    def _read(self, *arguments: Any, **named: Any) -> tuple[Batch, Tensor | None]:
+        batch, selection = super()._read(*arguments, **named)
+        is_dense = self.config.index_topk is None and self.indexer is None and selection is None
+        if isinstance(batch, PlannedBatch) and is_dense:
+            on_gpu, ranks = batch.hidden.is_cuda, batch.ranks.size
+            route, _, shortest_row = choose_route(self.config, sparse=False, on_gpu=on_gpu, ranks=ranks)
+            batch.keeps_latent_rows = route == EXPANDED and batch.length >= shortest_row
+        return batch, selection
 
     def _weights(self, batch: Batch) -> MLAWeights:
         """They are looked up at each call, because a user may replace any module between two calls."""

@@ -1,0 +1,210 @@
+"""The operators of `sparse_attention` under a `ContextPlan`, which attend to `BlockStages` in turn.
+
+As in `staged_attention`, a whole call with its communication is one operator.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.flop_counter import flop_registry, register_flop_formula
+
+from foveal.ops import flash_attention, sparse
+from foveal.ops._operator import empty_like, floats
+from foveal.parallel.agreement import agree, sharing_refusals
+from foveal.parallel.block_stages import BlockStage, BlockStages, Selection, least_budget
+from foveal.parallel.plan_operator import collective, planned_once, schedule_of
+from foveal.parallel.stages import Schedule
+
+
+class Call(NamedTuple):
+    """The arguments of `sparse.forward` for this rank's tokens, and then the plan's."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    indices: Tensor
+    starts: Tensor
+    ends: Tensor
+    learnable_sink: Tensor | None
+    block_size: int
+    softmax_scale: float | None
+    deterministic: bool
+    plan: Tensor
+    length: int
+    budget: int
+    any_key: bool  # The caller gave the ranges, so they need not be the plan's.
+    differentiates: bool
+
+
+_TENSORS, _PLAIN = Call._fields.index("block_size"), Call._fields.index("plan")
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor indices, Tensor starts, Tensor ends, Tensor? learnable_sink, "
+    "int block_size, float? softmax_scale, bool deterministic, Tensor plan, SymInt length, SymInt budget, "
+    "bool any_key, bool differentiates"
+)
+_MERGED_WIDTH = 8  # `merge_attention` takes multiples of it
+
+
+def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*arguments)
+    schedule = schedule_of(call.plan)
+    with sharing_refusals(schedule.checked_ranks):
+        sparse.forward.check(*call[:_PLAIN])
+    agree(schedule.checked_ranks, "sparse_attention", _facts(call, schedule))
+
+    out, lse = _allocate(*call)
+    width, missing = out.shape[2], -out.shape[2] % _MERGED_WIDTH
+    total = lse.new_zeros(*lse.shape, width + missing)
+    lse.fill_(-math.inf)
+    # Nothing is sent back here, so both stages of this rank's own keys can hide the first transfer.
+    for _, inputs in _arriving(call, schedule, own_first=True):
+        if inputs:
+            part, part_lse = sparse.forward(*inputs)
+            flash_attention.merge_attention(
+                total, lse, pad(part, (0, missing)) if missing else part, part_lse
+            )
+    return out.copy_(total[..., :width]), lse
+
+
+def _run_backward(
+    out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
+) -> list[Tensor]:
+    """Given the output and the LSE of the whole, each stage's backward is its part of the whole's."""
+    call = Call(*arguments)
+    schedule = schedule_of(call.plan)
+    agree(schedule.checked_ranks, "the backward of sparse_attention", _facts(call, schedule))
+    dsink = [] if call.learnable_sink is None else [_sink_gradient(call.learnable_sink, out, lse, dout, dlse)]
+    call = call._replace(learnable_sink=None)
+    dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in call[:3])
+
+    def differentiate(stage: BlockStage, inputs: list) -> list[partial]:
+        """Returns what adds the gradients that the other ranks give back."""
+        grads = call.k[:0], call.v[:0]
+        if inputs:
+            found = sparse.backward(out, lse, dout, dlse, *inputs)
+            dq.add_(found[0])
+            grads = found[1:3]
+        returned = map(stage.route.give_back, grads)
+        return [partial(stage.route.add_returned, *each) for each in zip(returned, (dk, dv), strict=True)]
+
+    earlier: list[partial] = []
+    for stage, inputs in _arriving(call, schedule, own_first=False):
+        latest = differentiate(stage, inputs)
+        while earlier:
+            earlier.pop(0)()
+        earlier = latest
+    for add in earlier:
+        add()
+    return [total.to(call.q.dtype) for total in (dq, dk, dv)] + dsink
+
+
+def _sink_gradient(sink: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
+    """No stage can give it: the kernels take a query without keys in their call to have none at all."""
+    has_all = lse == sink.float()
+    delta = out.to(torch.float32, copy=True).mul_(dout).sum(2).masked_fill_(has_all, 0)
+    shares = (sink.float() - lse).exp_().masked_fill_(has_all, 1)
+    return (shares * (-delta if dlse is None else dlse - delta)).sum(0).to(sink.dtype)
+
+
+def _arriving(call: Call, schedule: Schedule, *, own_first: bool) -> Iterator[tuple[BlockStage, list]]:
+    """Each stage with the arguments of its call, or with none if it has nothing to attend to.
+
+    They last until the next is asked for. Meanwhile the next remote stage is on its way, so no more than two
+    are ever held.
+    """
+    if call.budget < least_budget(call.block_size):
+        raise ValueError(
+            f"max_remote_keys is {call.budget}; expected at least {least_budget(call.block_size)}, for two "
+            f"stages of sparse_attention with blocks of {call.block_size}"
+        )
+    planned = planned_once(
+        schedule, BlockStages, call.budget // 2, call.block_size, call.any_key, call.q.device
+    )
+    selection, stages = Selection(planned, call.indices, call.starts, call.ends), planned.stages
+
+    def fetch(stage: BlockStage) -> list:
+        return [stage.route.fetch(x) for x in (call.k, call.v)]
+
+    transfers = map(fetch, stages[1:-1])
+    coming = next(transfers, [])
+    for stage in sorted(stages, key=lambda each: each.route.ranks.size) if own_first else stages:
+        is_remote, sink = stage.route.ranks.size > 1, call.learnable_sink if stage is stages[0] else None
+        fetched = coming if is_remote else fetch(stage)
+        inputs: list = [call.q, *(stage.route.table(fetched.pop(0), stage.size) for _ in "kv")]
+        if is_remote:
+            coming = next(transfers, [])
+        if stage.size or sink is not None:
+            inputs += *selection.within(stage), sink, *call[_TENSORS:_PLAIN]
+        else:
+            inputs.clear()
+        yield stage, inputs
+        inputs.clear()
+
+
+def _facts(call: Call, schedule: Schedule) -> dict[str, Any]:
+    return {
+        "its plan": schedule.identity,
+        "[heads, width] of q, k and v": [list(x.shape[1:]) for x in call[:3]],
+        "dtype and device": (call.q.dtype, call.q.device.type),
+        "block_size and softmax_scale": (call.block_size, call.softmax_scale),
+        "whether starts or ends are given": call.any_key,
+        "whether a sink is given": call.learnable_sink is not None,
+        "whether an input requires a gradient": call.differentiates,
+    }
+
+
+def _allocate(q: Tensor, _: Tensor, v: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), floats(q, q.shape[:-1])
+
+
+def _allocate_gradients(*arguments: Any) -> list[Tensor]:
+    call = Call(*arguments[4:])
+    return [empty_like(x) for x in (*call[:3], call.learnable_sink) if x is not None]
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*output, *inputs[:_TENSORS])
+    ctx.options = inputs[_TENSORS:]  # The plan's handle is among them, since a saved one may be copied.
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    found = _backward(out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *tensors, *ctx.options)
+    grads = dict(zip(("q", "k", "v", "learnable_sink"), found, strict=False))
+    return tuple([grads.get(name) for name in Call._fields])
+
+
+def _refuse_second_derivative(*_: Any) -> None:
+    raise RuntimeError("sparse_attention has no second derivative: foveal does not support double backward")
+
+
+def _flops(plain: Any, *arguments: Any, out_val: Any = None) -> int:
+    """Those of one call of this rank's queries on the keys of all ranks."""
+    results, call = arguments[: -len(Call._fields)], Call(*arguments[-len(Call._fields) :])
+    keys = torch.empty(call.length, *call.k.shape[1:], device="meta")
+    return flop_registry[plain](*results, *call._replace(k=keys)[:_PLAIN], out_val=out_val)
+
+
+forward = collective(
+    "sparse_attention_staged_forward", f"({_INPUTS}) -> (Tensor, Tensor)", _run_forward, _allocate
+)
+_backward = collective(
+    "sparse_attention_staged_backward",
+    f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_INPUTS}) -> Tensor[]",
+    _run_backward,
+    _allocate_gradients,
+)
+forward.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(_refuse_second_derivative)
+register_flop_formula(torch.ops.foveal.sparse_attention_staged_forward, get_raw=True)(
+    partial(_flops, torch.ops.foveal.sparse_attention_forward)
+)
+register_flop_formula(torch.ops.foveal.sparse_attention_staged_backward, get_raw=True)(
+    partial(_flops, torch.ops.foveal.sparse_attention_backward)
+)

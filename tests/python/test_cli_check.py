@@ -49,6 +49,10 @@ def one_key_fewer(function):
     return lambda *arguments, ends, **options: function(*arguments, ends=ends - 1, **options)
 
 
+def not_causal(function):
+    return lambda *arguments, is_causal, **options: function(*arguments, **options)
+
+
 def spoiled_dk(value, function):
     def backward(arguments):
         grads = function(arguments)
@@ -77,6 +81,9 @@ def crash(_):
         ("dropout", foveal, "flash_attn_func", partial(without, "dropout_seed"), "times the limit"),
         ("dense, packed", foveal, "mla_attention", one_key_fewer, "lse"),
         ("selection", foveal, "indexer_topk", one_key_fewer, "the selection"),
+        ("to fp8", foveal, "indexer_topk", partial(without, "quantize"), "the selection"),
+        ("to mxfp4", foveal, "indexer_topk", partial(without, "quantize"), "the selection"),
+        ("dot_product", foveal, "scaled_dot_product_attention", not_causal, "times the limit"),
         ("V4 layer: sparse", tensor_parallel, "indexer_topk", one_key_fewer, "the selection"),
         ("blocks of 4", foveal, "sparse_attention", one_key_fewer, "times the limit"),
         ("blocks of 128", foveal, "sparse_attention", one_key_fewer, "times the limit"),
@@ -127,7 +134,7 @@ def layouts_pass_and_fail(words, device):
 
 def test_on_two_ranks(device):
     run_on_ranks(
-        {"layouts": partial(layouts_pass_and_fail, ["tp_group", "cp_group, sparse", "ContextPlan"])},
+        {"layouts": partial(layouts_pass_and_fail, ["tp_group", "cp_group, sparse", "ContextPlan,"])},
         2,
         device,
     )

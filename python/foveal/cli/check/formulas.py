@@ -57,6 +57,21 @@ def index_scores(index_q: Tensor, index_k: Tensor, weights: Tensor, rounded: Any
     return (active * weights[..., None]).sum(1)
 
 
+def served(x: Tensor, recipe: str) -> Tensor:
+    """An indexer's operand [..., 128] after the Hadamard rotation and the rounding to "fp8" or "mxfp4"."""
+    hadamard = torch.ones(1, 1)
+    while len(hadamard) < x.shape[-1]:
+        hadamard = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), hadamard)
+    rotated = (x.float() @ hadamard.to(x.device) * x.shape[-1] ** -0.5).to(x.dtype)
+    channels, largest, mantissa_bits, least_exponent = {"fp8": (128, 448, 3, -6), "mxfp4": (32, 6, 1, 0)}[
+        recipe
+    ]
+    blocks = torch.unflatten(rotated.cpu().double(), -1, (-1, channels))
+    scales = 2 ** (blocks.abs().amax(-1, keepdim=True) / largest).log2().ceil()
+    steps = scales * 2 ** ((blocks / scales).abs().log2().floor().clamp_min(least_exponent) - mantissa_bits)
+    return ((blocks / steps).round() * steps).flatten(-2).to(x)
+
+
 def divergence(scores: Tensor, probabilities: Tensor, visible: Tensor) -> Tensor:
     """The indexer's loss [T], from its `scores` [T,S] and the attention's `probabilities` [H,T,S]."""
     limits = torch.finfo(scores.dtype)

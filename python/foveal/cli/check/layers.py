@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 import foveal
-from foveal.cli.check import formulas, operations
+from foveal.cli.check import formulas, operations, selections
 from foveal.cli.check.trial import Check, Shares, Tensors, Trial, as_mask
 
 _LENGTHS = 101, 0, 1, 49  # Their sum is a prime, which no number of ranks divides.
@@ -159,15 +159,23 @@ def _striped(build: Build, device: torch.device) -> Layout:
     return Layout(layer, layer, slice(world.rank(), None, world.size()), world, is_striped=True)
 
 
-def _planned(build: Build, device: torch.device) -> Layout:
-    world, layer = distributed.group.WORLD, build()
+def _striped_with_tp_group(build: Build, device: torch.device) -> Layout:
+    cp, tp = (_mesh(device)[name].get_group() for name in ("dp", "tp"))
+    layer = build(cp_group=cp, tp_group=tp)
+    return Layout(layer, layer, slice(cp.rank(), None, cp.size()), cp, is_striped=True)
+
+
+def _planned(build: Build, device: torch.device, parallelized: bool = False) -> Layout:
+    group, layer = distributed.group.WORLD, build()
+    if parallelized:
+        group, layer = _mesh(device)["dp"].get_group(), foveal.parallelize(layer, _mesh(device)["tp"])
     offsets = torch.tensor([0, *_LENGTHS], device=device).cumsum(0)
-    plan = foveal.ContextPlan(world, sum(_LENGTHS), causal=True, cu_seqlens=offsets, device=device)
+    plan = foveal.ContextPlan(group, sum(_LENGTHS), causal=True, cu_seqlens=offsets, device=device)
 
     def call(own: Tensor, _: Tensor, **options: Any) -> Any:
         return layer(own, context=plan, **options)
 
-    return Layout(layer, call, plan.positions, world, is_striped=True)
+    return Layout(layer, call, plan.positions, group, is_striped=True)
 
 
 def _by_tp_group(build: Build, device: torch.device) -> Layout:
@@ -221,24 +229,49 @@ def _flash_on_dtensors(trial: Trial) -> Shares:
     return trial.compare(function, formula, operations.flash_inputs(trial, heads=2 * _tensor_ranks()))
 
 
-def _flash_in_stages(trial: Trial) -> Shares:
+def _own(plan: foveal.ContextPlan, x: Tensor) -> Tensor:
+    """This rank's tokens of [B, S, ...], which gets the gradients of all ranks."""
+    return plan.shard(plan.ranks.fan_out(x), 1)
+
+
+def _whole(plan: foveal.ContextPlan, own: Tensor, dim: int) -> Tensor:
+    zeros = own.new_zeros(*own.shape[:dim], plan.length, *own.shape[dim + 1 :])
+    return plan.ranks.sum(zeros.index_copy(dim, plan.positions, own))
+
+
+def _flash_in_stages(trial: Trial, order: str, masked: bool = False) -> Shares:
     inputs = operations.flash_inputs(trial)
     length = min(x.shape[1] for x in inputs.values())
+    visible = torch.ones(length, length, dtype=torch.bool, device=trial.device).tril()
     options: dict[str, Any] = {"causal": True, "max_remote_keys": length // 2, "device": trial.device}
-    plan = foveal.ContextPlan(distributed.group.WORLD, length, **options)
+    if masked:
+        visible = trial.integers(2, 1, 1, length, length) > 0
+        options |= {"causal": False, "mask": foveal.Mask.from_dense(visible)}
+    plan = foveal.ContextPlan(distributed.group.WORLD, length, order=order, **options)
 
     def function(**inputs: Tensor) -> Tensors:
-        q, k, v = (plan.shard(plan.ranks.fan_out(x), 1) for x in inputs.values())
+        q, k, v = (_own(plan, x) for x in inputs.values())
         out, lse = foveal.context_parallel_attention(q, k, v, plan, return_lse=True)
-        return {"out": whole(out, 1), "lse": whole(lse, 2)}
+        return {"out": _whole(plan, out, 1), "lse": _whole(plan, lse, 2)}
 
-    def whole(own: Tensor, dim: int) -> Tensor:
-        zeros = own.new_zeros(*own.shape[:dim], length, *own.shape[dim + 1 :])
-        return plan.ranks.sum(zeros.index_copy(dim, plan.positions, own))
-
-    causal = torch.ones(length, length, dtype=torch.bool, device=trial.device).tril()
-    formula = partial(operations.flash_formula, visible=causal)
+    formula = partial(operations.flash_formula, visible=visible)
     return trial.compare(function, formula, {name: x[:, :length] for name, x in inputs.items()})
+
+
+def _sparse_in_stages(trial: Trial) -> Shares:
+    inputs, offsets, indices, formula = selections.sparse_case(trial, 4, 12)
+    options: dict[str, Any] = {"cu_seqlens": offsets, "max_remote_keys": len(indices), "device": trial.device}
+    plan = foveal.ContextPlan(distributed.group.WORLD, len(indices), causal=True, **options)
+
+    def function(learnable_sink: Tensor, **inputs: Tensor) -> Tensors:
+        q, k, v = (_own(plan, x)[0] for x in inputs.values())
+        sink, own = plan.ranks.fan_out(learnable_sink.float()), plan.shard(indices, 0)
+        out, lse = foveal.sparse_attention(
+            q, k, v, own, block_size=4, learnable_sink=sink, return_lse=True, context=plan
+        )
+        return {"out": _whole(plan, out[None], 1), "lse": _whole(plan, lse.T[None], 2)}
+
+    return trial.compare(function, formula, inputs)
 
 
 _MLA, _V4 = partial(_check_layer, is_v4=False), partial(_check_layer, is_v4=True)
@@ -258,16 +291,20 @@ _OF_GROUPS: dict[str, Check] = {
     "parallel: DDP, delayed gradients": partial(_MLA, arrange=_replicated, delay_wgrad_compute=True),
     "parallel: cp_group, sparse": partial(_MLA, arrange=_striped),
     "parallel: cp_group, expanded": partial(_MLA, arrange=_striped, index_topk=None, absorb=False),
-    "parallel: ContextPlan, attention": _flash_in_stages,
+    "parallel: ContextPlan, attention": partial(_flash_in_stages, order="balanced"),
+    "parallel: ContextPlan, mask, zigzag": partial(_flash_in_stages, order="zigzag", masked=True),
+    "parallel: ContextPlan, sparse attention": _sparse_in_stages,
     "parallel: ContextPlan, MLA": partial(_MLA, arrange=_planned),
     "parallel: ContextPlan, V4": partial(_V4, arrange=_planned),
     "parallel: tp_group": partial(_MLA, arrange=_by_tp_group),
+    "parallel: cp_group and tp_group": partial(_MLA, arrange=_striped_with_tp_group),
 }
 _OF_DTENSORS: dict[str, Check] = {
     "parallel: FSDP2, delayed gradients": partial(_V4, arrange=_sharded, delay_wgrad_compute=True),
     "parallel: parallelize, MLA warm-up": partial(_MLA, arrange=_parallelized, mode="warmup"),
     "parallel: sequence and FSDP2, MLA": partial(_MLA, arrange=_sliced_and_sharded, delay_wgrad_compute=True),
     "parallel: sequence and FSDP2, V4": partial(_V4, arrange=_sliced_and_sharded),
+    "parallel: ContextPlan and parallelize, V4": partial(_V4, arrange=partial(_planned, parallelized=True)),
     "parallel: flash attention on DTensors": _flash_on_dtensors,
 }
 

@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 import foveal
-from foveal.cli.check import layers, operations
+from foveal.cli.check import layers, operations, selections
 from foveal.cli.check.trial import Check, Trial
 from foveal.cli.common import Table, UserError, choose_device, count, describe_device
 from foveal.cli.train import team
@@ -32,7 +32,9 @@ def run_checks(arguments: argparse.Namespace) -> int:
     with team.join(device, 1, 1) as processes:
         say: Callable[..., Any] = print if processes.replica == 0 else lambda *_, **__: None
         parallel, left_out = layers.parallel_checks(device, processes.size)
-        checks = _chosen(operations.CHECKS | layers.CHECKS | parallel, arguments.words, left_out)
+        checks = _chosen(
+            operations.CHECKS | selections.CHECKS | layers.CHECKS | parallel, arguments.words, left_out
+        )
         ranks = f", {processes.size} ranks over {distributed.get_backend()}" if processes.size > 1 else ""
         say(f"foveal {foveal.__version__}, PyTorch {torch.__version__}, {describe_device(device)}{ranks}")
         say("Each number is the largest error as a share of what the contract allows. Above 1, it fails.\n")

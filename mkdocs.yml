@@ -39,7 +39,9 @@ nav:
       - reference/csa.md
       - reference/checkpoints.md
       - reference/contract.md
+      - reference/flash-attention.md
       - reference/transformers.md
+      - reference/transformers-packing.md
       - reference/transformers-models.md
       - reference/sparse-models.md
       - reference/delayed-gradients.md
@@ -49,6 +51,7 @@ nav:
       - reference/megatron-specs.md
       - reference/dtensor.md
       - reference/command-line.md
+      - reference/train.md
       - reference/benchmarks.md
       - reference/kernel-cache.md
       - reference/gpus.md

@@ -228,6 +228,7 @@ WIDE, HALF = torch.randn(K, 200), torch.randn(K).bfloat16()
         ("cumsum", lambda q, k: (WIDE[q, :3] * k).cumsum(0)[1]),
         ("bool", lambda q, k: q if q > k else k),
         ("bool", lambda q, k: max(q, 3) + k),
+        ("parentheses", lambda q, k: q >= k & q - k < 8),
         ("item", lambda q, k: q.item() + k),
         ("int", lambda q, k: [1, 2][q] + k),
         ("float", lambda q, k: math.exp(q) + k),

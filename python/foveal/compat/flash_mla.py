@@ -1,4 +1,4 @@
-"""FlashMLA's sparse prefill, with its signature. See docs/guides/flash-attention.md."""
+"""FlashMLA's sparse prefill, with its signature. See docs/reference/flash-attention.md."""
 
 import torch
 from torch import Tensor

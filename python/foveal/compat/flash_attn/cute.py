@@ -1,4 +1,4 @@
-"""FlashAttention-4's `flash_attn.cute`, with its signatures. See docs/guides/flash-attention.md.
+"""FlashAttention-4's `flash_attn.cute`, with its signatures. See docs/reference/flash-attention.md.
 
 Example:
     ```python

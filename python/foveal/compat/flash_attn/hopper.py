@@ -1,4 +1,4 @@
-"""FlashAttention-3's `flash_attn_interface`, with its signatures. See docs/guides/flash-attention.md.
+"""FlashAttention-3's `flash_attn_interface`, with its signatures. See docs/reference/flash-attention.md.
 
 Example:
     ```python

@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from foveal.ops import sparse, variant_attention
+from foveal.parallel import stages
 from foveal.parallel.stages import Stage
 from harness import BF16, FP32, NAN, assert_identical, differentiate, int32, usual_dtype
 
@@ -28,11 +29,12 @@ def plan_of(length, **options):
     return foveal.ContextPlan(distributed.group.WORLD, length, **options)
 
 
-def inputs(length, device, batch=2, dtype=None, width=16, value_width=12):
+def inputs(length, device, batch=2, dtype=None, width=16, value_width=12, heads=(HEADS, KEY_HEADS)):
     """q, k and v by name, and the gradients of the output and the LSE. They are the same on all ranks."""
     normal = partial(torch.randn, batch, length, device=device, dtype=dtype or usual_dtype(device))
-    qkv = {"q": normal(HEADS, width), "k": normal(KEY_HEADS, width), "v": normal(KEY_HEADS, value_width)}
-    return qkv, {"out": normal(HEADS, value_width), "lse": normal(HEADS).mT.float()}
+    heads, key_heads = heads
+    qkv = {"q": normal(heads, width), "k": normal(key_heads, width), "v": normal(key_heads, value_width)}
+    return qkv, {"out": normal(heads, value_width), "lse": normal(heads).mT.float()}
 
 
 def visible(length, device, causal=False, window_size=(None, None), cu_seqlens=None, mask=None, **_):
@@ -301,9 +303,7 @@ def long_shares_are_dealt_in_blocks(device):
         plan_of(length, causal=True, max_remote_keys=3500),
         inputs(length, device, batch=1),
     )
-    assert any(
-        count == 256 for stage in plan.schedule.stages(qkv["q"].device) for _, count in stage.runs or ()
-    )
+    assert any(run.rows == 256 for stage in plan.schedule.stages(qkv["q"].device) for run in stage.runs or ())
     expected = differentiate(partial(foveal.flash_attn_func, causal=True, return_lse=True), qkv, upstream)
     divided = partial(foveal.context_parallel_attention, plan=plan, return_lse=True)
     assert_same(on_ranks(plan, divided, qkv, upstream, {}), expected, "long shares")
@@ -319,7 +319,8 @@ def transfers_overlap_within_the_budget(device):
         transfer = fetch(stage, k, v)
         if stage.ranks.size > 1:
             fetched.append(seen.buffers[-1])
-            held.append(sum(shape[0] for storage, shape in fetched if storage() is not None))
+            rows = sum(shape[0] * shape[2] for storage, shape in fetched if storage() is not None)
+            held.append(rows / KEY_HEADS)
         return transfer
 
     fetched = []
@@ -342,6 +343,28 @@ def assert_all_hidden(events):
             hidden -= 1
             assert hidden >= 0, events
     assert hidden == exposed == 0
+
+
+def stages_of_some_heads(device):
+    """Only a call that would fill a GPU several times divides its heads, so these are made to."""
+    with mock.patch.object(stages, "_LEAST_ROWS", 1):
+        for key_heads, budget in (3, 50), (4, 300), (5, None):
+            layout = {"causal": True, "max_remote_keys": budget}
+            sink = {"learnable_sink": torch.randn(2 * key_heads, device=device)}
+            compare(301, device, layout, sink, heads=(2 * key_heads, key_heads))
+            qkv, _ = inputs(301, device, heads=(2 * key_heads, key_heads))
+            assert plan_of(301, **layout).schedule.head_groups(qkv["q"], qkv["k"]) == key_heads
+        for case in (
+            masks_in_every_order,
+            scores_count_the_whole_sequence,
+            ranks_without_tokens,
+            padding_is_never_read,
+            dropout_is_one_pattern_in_both_passes,
+            only_seen_keys_are_sent,
+            transfers_overlap_within_the_budget,
+            a_plan_lives_as_long_as_its_graphs,
+        ):
+            case(device)
 
 
 def under_checkpointing(device):
@@ -512,6 +535,7 @@ CASES = {
         only_seen_keys_are_sent,
         long_shares_are_dealt_in_blocks,
         transfers_overlap_within_the_budget,
+        stages_of_some_heads,
         under_checkpointing,
         a_plan_lives_as_long_as_its_graphs,
         mistakes_raise_on_every_rank,

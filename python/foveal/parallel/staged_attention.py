@@ -20,7 +20,7 @@ from foveal.ops._pairs import attention_flops, has_values
 from foveal.parallel.agreement import agree, sharing_refusals
 from foveal.parallel.plan_operator import collective, schedule_of
 from foveal.parallel.ranks import ALONE
-from foveal.parallel.stages import Schedule, Stage
+from foveal.parallel.stages import Heads, Schedule, Stage
 from foveal.variants.tracing import Traced
 
 
@@ -61,6 +61,10 @@ _INPUTS = ", ".join([f"Tensor? {name}" for name in _TENSORS]) + (
 
 # The axis of this rank's tokens.
 _TOKEN_AXES = {"q": 1, "k": 1, "v": 1, "bias": 2, "query_ints": 3, "query_floats": 3}
+# The axis of the heads, in the inputs other than k and v.
+_HEAD_AXES = {"q": 2, "learnable_sink": 0, "bias": 1} | {
+    f"{side}_{kind}": 1 for side in ("head", "query", "key") for kind in ("ints", "floats")
+}
 _MERGED_WIDTH = 8  # `merge_attention` takes multiples of it
 
 
@@ -69,27 +73,27 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     schedule = schedule_of(whole.plan)
     with sharing_refusals(schedule.checked_ranks):
         _check(whole, schedule)
-        stages = schedule.stages(whole.q.device)
+        stages = _stages(whole, schedule)
     agree(schedule.checked_ranks, "context_parallel_attention", _facts(whole, schedule))
 
     call = _of_tokens(whole, schedule.real)
     out, lse, max_logits = _allocate(*whole)
-    (batch, tokens, heads, _), width = call.q.shape, call.v.shape[3]
-    missing, rows = -width % _MERGED_WIDTH, (batch * tokens, heads)
-    total, total_lse = lse.new_zeros(*rows, width + missing), lse.new_full(rows, -math.inf)
+    merged = [_Merged() for _ in range(stages[0].heads.count)]
     max_logits.fill_(-math.inf)
     # Nothing is sent back here, so both stages of this rank's own keys can hide the first transfer.
     for stage, keys in _arriving(sorted(stages, key=lambda stage: stage.ranks.size), call):
-        if stage.number == 0 or len(stage.keys):
+        if stage.has_sink or len(stage.keys):
             part, part_lse, largest = _attend(call, schedule, stage, *keys)
-            part = pad(part, (0, missing)) if missing else part
-            flash_attention.merge_attention(total, total_lse, part.flatten(0, 1), part_lse.mT.reshape(rows))
+            for group, heads in _groups(stage.heads):
+                merged[group].add(heads.of(part, 2), heads.of(part_lse, 1))
             if largest is not None:
-                torch.maximum(max_logits, largest, out=max_logits)
+                so_far = stage.heads.of(max_logits, 0)
+                torch.maximum(so_far, largest, out=so_far)
     if call.return_max_logits and schedule.ranks.size > 1:
         distributed.all_reduce(max_logits, distributed.ReduceOp.MAX, schedule.ranks.group)
-    _fill(out, 1, schedule.real, 0).copy_(total[..., :width].unflatten(0, (batch, tokens)))
-    _fill(lse, 2, schedule.real, -math.inf).copy_(total_lse.unflatten(0, (batch, tokens)).mT)
+    real_out, real_lse = _fill(out, 1, schedule.real, 0), _fill(lse, 2, schedule.real, -math.inf)
+    for group, heads in _groups(Heads(range(len(merged)), len(merged))):
+        merged[group].write(heads.of(real_out, 2), heads.of(real_lse, 1))
     return out, lse, max_logits
 
 
@@ -104,17 +108,22 @@ def _run_backward(
     call = _of_tokens(whole, real)
     results = out[:, real], lse[..., real], dout[:, real], None if dlse is None else dlse[..., real]
     totals: dict[str, Any] = {name: _float_zeros(getattr(whole, name)) for name in names if name != "q"}
-    sums, dq = _of_tokens(whole._replace(**totals), real), _Sum()
+    sums, stages = _of_tokens(whole._replace(**totals), real), _stages(whole, schedule)
+    dq = [_Sum() for _ in range(stages[0].heads.count)]
 
     def differentiate(stage: Stage, k: Tensor, v: Tensor) -> Any:
-        if stage.number > 0 and len(stage.keys) == 0:
+        if not stage.has_sink and len(stage.keys) == 0:
             return stage.give_back(k, v)  # which are empty
-        found = variant_attention.backward.call((*results, *_inputs(call, schedule, stage, k, v), wanted))
-        dq.add(found[0])
+        given = [
+            x if x is None else stage.heads.of(x, axis) for x, axis in zip(results, (2, 1, 2, 1), strict=True)
+        ]
+        found = variant_attention.backward.call((*given, *_inputs(call, schedule, stage, k, v), wanted))
+        for group, heads in _groups(stage.heads):
+            dq[group].add(heads.of(found[0], 2))
         for name, grad in zip(_LEARNED, found, strict=True):
             if grad is None or name in ("q", "k", "v"):
                 continue
-            total = getattr(sums, name)
+            total = getattr(_of_heads(sums, stage.heads), name)
             if _spans_keys(name, total):
                 total.index_add_(3, stage.keys, grad.float())
             else:
@@ -122,7 +131,7 @@ def _run_backward(
         return stage.give_back(*found[1:3])
 
     earlier = None
-    for stage, keys in _arriving(schedule.stages(out.device), call):
+    for stage, keys in _arriving(stages, call):
         returning = differentiate(stage, *keys)
         if earlier is not None:
             earlier()
@@ -130,26 +139,61 @@ def _run_backward(
     assert earlier is not None
     earlier()
     totals["q"] = empty_like(whole.q)
-    dq.write(_fill(totals["q"], 1, real, 0))
+    real_dq = _fill(totals["q"], 1, real, 0)
+    for group, heads in _groups(Heads(range(len(dq)), len(dq))):
+        dq[group].write(heads.of(real_dq, 2))
     return [totals.pop(name).to(getattr(whole, name).dtype) for name in names]
+
+
+class _Merged:
+    """The attention on the keys of all stages so far, in float32."""
+
+    total: Tensor | None = None  # [B * S, heads, width]
+    lse: Tensor  # [B * S, heads]
+
+    def add(self, part: Tensor, lse: Tensor) -> None:
+        missing = -part.shape[3] % _MERGED_WIDTH
+        part, lse = (pad(part, (0, missing)) if missing else part).flatten(0, 1), lse.mT.flatten(0, 1)
+        if self.total is None:
+            self.total, self.lse = part.float().contiguous(), lse.contiguous()
+        else:
+            flash_attention.merge_attention(self.total, self.lse, part, lse)
+
+    def write(self, out: Tensor, lse: Tensor) -> None:
+        assert self.total is not None
+        out.copy_(self.total[..., : out.shape[3]].unflatten(0, out.shape[:2]))
+        lse.copy_(self.lse.unflatten(0, out.shape[:2]).mT)
 
 
 class _Sum:
     """A sum in float32, whose first addition needs no zeros and whose last also converts."""
 
     total: Tensor | None = None
-    latest: Tensor
+    latest: Tensor | None = None
 
     def add(self, part: Tensor) -> None:
-        if hasattr(self, "latest"):
-            self.total = self.latest.float() if self.total is None else self.total.add_(self.latest)
+        if self.total is None:
+            self.total = part
+            return
+        if self.latest is not None:
+            self.total = self.total.float().add_(self.latest)
         self.latest = part
 
     def write(self, result: Tensor) -> None:
-        if self.total is None:
-            result.copy_(self.latest)
+        assert self.total is not None
+        if self.latest is None:
+            result.copy_(self.total)
         else:
             torch.add(self.total, self.latest, out=result)
+
+
+def _stages(call: Call, schedule: Schedule) -> list[Stage]:
+    return schedule.stages(call.q.device, schedule.head_groups(call.q, call.k))
+
+
+def _groups(heads: Heads) -> list[tuple[int, Heads]]:
+    """The number of each of their groups, and its place in a tensor that has only these heads."""
+    return [(group, Heads(range(i, i + 1), len(heads.groups))) for i, group in enumerate(heads.groups)]
 
 
 def _arriving(stages: list[Stage], call: Call) -> Iterator[tuple[Stage, list[Tensor]]]:
@@ -176,21 +220,33 @@ def _attend(call: Call, schedule: Schedule, stage: Stage, k: Tensor, v: Tensor) 
 
 def _inputs(call: Call, schedule: Schedule, stage: Stage, k: Tensor, v: Tensor) -> tuple:
     """The arguments that the forward and the backward of one stage share."""
+    call = _of_heads(call, stage.heads)
     spanning = [name for name in _TENSORS if _spans_keys(name, getattr(call, name))]
     call = call._replace(**{name: getattr(call, name).index_select(3, stage.keys) for name in spanning})
     seed = call.dropout_seed
     if seed is not None:  # Each stage counts its pairs from 0, so it needs draws of its own.
         seed = seed ^ (stage.number * schedule.ranks.size + schedule.ranks.rank) * 0x9E3779B97F4A7C15 % 2**63
-    sink = call.learnable_sink if stage.number == 0 else None
+    sink = call.learnable_sink if stage.has_sink else None
     packing, band = (None, None, None, None), (False, -1, -1)
     options = call.softmax_scale, *band, call.softcap, call.deterministic, None
-    mask = variant_attention.NO_MASK if stage.mask is None else stage.mask.arguments
+    mask: tuple = variant_attention.NO_MASK
+    if stage.mask is not None:
+        cells, *others = stage.mask.arguments
+        mask = stage.heads.of(cells, 1), *others
     traced = [getattr(call, name) for name in Traced._fields]
     return call.q, k, v, sink, *packing, *options, *mask, call.bias, *traced, call.dropout_p, seed
 
 
 def _spans_keys(name: str, tensor: Tensor | None) -> bool:
     return tensor is not None and (name.startswith("key_") or (name == "bias" and tensor.shape[3] != 1))
+
+
+def _of_heads(call: Call, heads: Heads) -> Call:
+    """The call with views of some query heads. A stage fetches their k and v itself."""
+    given = {name: getattr(call, name) for name in _HEAD_AXES}
+    return call._replace(
+        **{name: heads.of(x, _HEAD_AXES[name]) for name, x in given.items() if x is not None}
+    )
 
 
 def _of_tokens(call: Call, tokens: slice) -> Call:
@@ -236,7 +292,7 @@ def _check(call: Call, schedule: Schedule) -> None:
         mask.check_fits(call.q.shape[0], call.q.shape[2], length, length)
     nothing = call.q.new_empty(0, dtype=torch.int64)
     empty = _of_tokens(call, slice(0, 0))
-    _attend(empty, schedule, Stage(0, ALONE, nothing, [0], nothing, [0]), empty.k, empty.v)
+    _attend(empty, schedule, Stage(0, ALONE, nothing, [0], nothing, [0], has_sink=True), empty.k, empty.v)
 
 
 def _facts(call: Call, schedule: Schedule) -> dict[str, Any]:
@@ -298,8 +354,10 @@ def _flops(*arguments: Any, out_val: Any = None, is_backward: bool) -> int:
     pairs = batch * heads * tokens * call.length
     if has_values(call.plan):
         schedule = schedule_of(call.plan)
-        stages = schedule.stages(call.q.device)
-        keys = sum(len(stage.keys) * (1 if stage.mask is None else stage.mask.density) for stage in stages)
+        keys = 0.0  # that a query sees, as the mean over the heads
+        for stage in _stages(call, schedule):
+            density = 1 if stage.mask is None else stage.mask.density
+            keys += len(stage.keys) * density * len(stage.heads.groups) / stage.heads.count
         pairs = round(batch * heads * (schedule.real.stop - schedule.real.start) * keys)
     return attention_flops(pairs, width, call.v.shape[3], is_backward)
 

@@ -1,5 +1,6 @@
 """Divides the keys that a rank sees into stages, and moves a stage's keys and their gradients."""
 
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,33 @@ from foveal.parallel.visibility import Visibility
 from foveal.variants.mask import Mask
 
 _MOST_RUNS = 4  # of consecutive rows for each rank, up to which a stage adds gradients by slices
+_LEAST_ROWS = 65536  # of queries times heads in a stage, which give each SM about four work items
+
+
+class Heads(NamedTuple):
+    """Some of the `count` equal groups into which a call divides its key heads, with their query heads."""
+
+    groups: range = range(1)
+    count: int = 1
+
+    def of(self, x: Tensor, axis: int) -> Tensor:
+        """Their part of a tensor, unless all heads share it."""
+        if len(self.groups) == self.count or x.shape[axis] == 1:
+            return x
+        size = x.shape[axis] // self.count
+        return x.narrow(axis, self.groups.start * size, len(self.groups) * size)
+
+
+class Run(NamedTuple):
+    """Consecutive rows that go to each of some consecutive receivers."""
+
+    first: int
+    rows: int
+    receivers: int
 
 
 class Stage(NamedTuple):
-    """The keys of one flash attention call. For a stage of a rank's own keys, `ranks` is that rank alone."""
+    """The keys and heads of one attention call. For a rank's own keys, `ranks` is that rank alone."""
 
     number: int
     ranks: Ranks
@@ -23,12 +47,15 @@ class Stage(NamedTuple):
     received: list[int]  # how many come from each rank
     rows: Tensor  # which of this rank's real tokens it sends, in the order of their receivers
     sent: list[int]  # how many go to each rank
+    heads: Heads = Heads()
+    has_sink: bool = False  # One stage of each head has, and runs even without keys.
     mask: Mask | None = None
-    runs: list[tuple[int, int]] | None = None  # `rows` as (first, count), if they are few
+    runs: list[Run] | None = None  # `rows` again, if that takes few runs
 
     def fetch(self, k: Tensor, v: Tensor) -> "Transfer":
         """Starts to bring in the stage's keys and values, given this rank's own."""
-        own = [x.transpose(0, 1).index_select(0, self.rows) for x in (k, v)]
+        # PyTorch picks contiguous rows several times as fast, and most rows are picked many times.
+        own = [self.heads.of(x, 2).transpose(0, 1).contiguous().index_select(0, self.rows) for x in (k, v)]
         return Transfer(self.ranks, own, self.sent, self.received)
 
     def give_back(self, dk: Tensor, dv: Tensor) -> "Transfer":
@@ -36,11 +63,14 @@ class Stage(NamedTuple):
         return Transfer(self.ranks, [x.transpose(0, 1) for x in (dk, dv)], self.received, self.sent)
 
     def add_returned(self, returning: "Transfer", dk: Tensor, dv: Tensor) -> None:
-        """One rank's gradients at a time: no row then repeats, so the sums have a fixed order."""
-        for total, grads in zip((dk, dv), returning.wait(), strict=True):
-            if self.runs is not None:  # A slice is converted and added in one pass, without atomics.
-                parts = grads.split([count for _, count in self.runs], 1)
-                for (first, count), part in zip(self.runs, parts, strict=True):
+        """No addition has a row twice, so the sums have a fixed order."""
+        for whole, grads in zip((dk, dv), returning.wait(), strict=True):
+            total = self.heads.of(whole, 2)
+            if self.runs is not None:  # A slice is converted and added without atomics.
+                parts = grads.split([run.receivers * run.rows for run in self.runs], 1)
+                for (first, count, receivers), part in zip(self.runs, parts, strict=True):
+                    if receivers > 1:
+                        part = part.unflatten(1, (receivers, count)).sum(1, dtype=total.dtype)
                     total.narrow(1, first, count).add_(part)
                 continue
             parts = grads.split(self.sent, 1)
@@ -73,8 +103,9 @@ class Schedule:
     """What one rank attends to, and sends, in which order.
 
     The first and the last stage have the rank's own keys, so that there is work to hide the first transfer
-    behind, and in the backward the last. The remote keys are dealt to the stages between a few tiles at a
-    time, which gives a rank similar work in each of them, and uses all links in each.
+    behind, and in the backward the last. The stages between have the remote keys of one group of heads each,
+    since results of different heads need no merging. Keys that are still too many are dealt to several stages
+    a few tiles at a time, which gives a rank similar work in each of them, and uses all links in each.
     """
 
     def __init__(self, ranks: Ranks, visibility: Visibility, owners: np.ndarray, stage_keys: int) -> None:
@@ -93,56 +124,30 @@ class Schedule:
         tiles = min(stage_keys // (2 * ranks.size), self.longest // (2 * _MOST_RUNS)) // TILE_KEYS
         self._block = min(stage_keys, max(tiles, 1) * TILE_KEYS)
         self._stage_keys = stage_keys // self._block * self._block
-        self._stages: dict[torch.device, list[Stage]] = {}
-        self._on_host: list[Stage] = []
+        self._stages: dict[tuple[torch.device, int], list[Stage]] = {}
         self.identity = b""  # the same for the plans of all ranks
 
     def divide(self) -> None:
-        """Makes the stages. All ranks call it together, to learn how many keys each needs from each."""
-        ranks, queries = self.ranks, self._queries
-        wanted = self._remote_keys(ranks.rank)
+        """All ranks call it together, to learn how many keys each needs from each."""
+        ranks = self.ranks
+        self._wanted = self._remote_keys(ranks.rank)
         if ranks.number:
-            counts = np.array(ranks.exchange(self._counts(wanted)))
+            needs = ranks.exchange(self._counts(self._wanted))
         else:  # One of PyTorch's fake groups has no other rank to ask.
-            counts = np.array([self._counts(self._remote_keys(rank)) for rank in range(ranks.size)])
-        count = -(-int(max(counts.sum(0).max(), counts.sum(1).max())) // self._stage_keys)
+            needs = [self._counts(self._remote_keys(rank)) for rank in range(ranks.size)]
+        self._needs = np.array(needs)  # [receiver, sender]
+        self._most_keys = int(max(self._needs.sum(0).max(), self._needs.sum(1).max()))
 
-        halves = np.arange(len(queries)) // max(self._block, TILE_KEYS) % (2 if count else 1)
-        self._on_host = [self._own_stage(0, halves == 0)]
-        if count == 0:
-            return
+    def head_groups(self, q: Tensor, k: Tensor) -> int:
+        """As many as divide the key heads and still fill a GPU. All ranks find the same."""
+        most = q.shape[0] * self.longest * q.shape[2] // _LEAST_ROWS if self._most_keys else 1
+        return max((n for n in range(1, min(most, k.shape[2]) + 1) if k.shape[2] % n == 0), default=1)
 
-        def stages_of(receiver: int, first: int, keys: int) -> np.ndarray:
-            """For so many keys, from the `first` of those that `receiver` needs."""
-            return (np.arange(first, first + keys) // self._block + receiver) % count
-
-        rows, row_stages = [], []
-        for receiver, theirs in enumerate(self.positions):
-            needs = counts[receiver, ranks.rank] > 0
-            rows.append(np.flatnonzero(self.visibility.keys_seen(theirs, queries) if needs else []))
-            row_stages.append(stages_of(receiver, counts[receiver, : ranks.rank].sum(), len(rows[-1])))
-        key_stages = stages_of(ranks.rank, 0, len(wanted))
-        for stage in range(count):
-            keys = wanted[key_stages == stage]
-            sent = [each[stages == stage] for each, stages in zip(rows, row_stages, strict=True)]
-            incoming = torch.from_numpy(keys), self._counts(keys)
-            outgoing = torch.from_numpy(np.concatenate(sent)), [len(each) for each in sent]
-            self._on_host.append(Stage(1 + stage, ranks, *incoming, *outgoing))
-        self._on_host.append(self._own_stage(1 + count, halves == 1))
-
-    def stages(self, device: torch.device) -> list[Stage]:
-        """The first call for a device plans their masks there."""
-        if device not in self._stages:
-            self._stages[device] = [
-                stage._replace(
-                    keys=stage.keys.to(device),
-                    rows=stage.rows.to(device),
-                    runs=_runs(stage.rows.numpy(), stage.sent),
-                    mask=self.visibility.between(self._queries, stage.keys.numpy(), device),
-                )
-                for stage in self._on_host
-            ]
-        return self._stages[device]
+    def stages(self, device: torch.device, head_groups: int = 1) -> list[Stage]:
+        """The first call with these arguments plans the stages' masks on the device."""
+        if (device, head_groups) not in self._stages:
+            self._stages[device, head_groups] = self._plan_stages(device, head_groups)
+        return self._stages[device, head_groups]
 
     def places(self, device: torch.device) -> Tensor:
         """Where each token is if the ranks' shares are padded to the longest, and put end to end."""
@@ -167,14 +172,65 @@ class Schedule:
     def _counts(self, keys: np.ndarray) -> list[int]:
         return np.bincount(self.owners[keys], minlength=self.ranks.size).tolist()
 
-    def _own_stage(self, number: int, is_chosen: np.ndarray) -> Stage:
-        rows = np.flatnonzero(is_chosen)
-        keys = torch.from_numpy(self._queries[rows])
-        return Stage(number, ALONE, keys, [len(rows)], torch.from_numpy(rows), [len(rows)])
+    def _plan_stages(self, device: torch.device, groups: int) -> list[Stage]:
+        rows = np.arange(len(self._queries))
+        if self._most_keys == 0:
+            return [self._own_stage(rows, device)._replace(has_sink=True)]
+        if groups == 1:
+            in_last = rows // max(self._block, TILE_KEYS) % 2 == 1
+            first = self._own_stage(rows[~in_last], device)._replace(has_sink=True)
+            last = self._own_stage(rows[in_last], device)
+        else:
+            own = self._own_stage(rows, device)._replace(has_sink=True)
+            halves = range(groups // 2), range(groups // 2, groups)
+            first, last = (own._replace(heads=Heads(half, groups)) for half in halves)
+        parts = self._remote_stages(-(-self._most_keys // (self._stage_keys * groups)), device)
+        heads = [Heads(range(group, group + 1), groups) for group in range(groups)]
+        between = [part._replace(heads=each) for each in heads for part in parts]
+        return [stage._replace(number=number) for number, stage in enumerate([first, *between, last])]
+
+    def _own_stage(self, rows: np.ndarray, device: torch.device) -> Stage:
+        return self._stage(ALONE, self._queries[rows], [len(rows)], [rows], device)
+
+    def _remote_stages(self, count: int, device: torch.device) -> list[Stage]:
+        rank = self.ranks.rank
+
+        def stages_of(receiver: int, first: int, keys: int) -> np.ndarray:
+            """For so many keys, from the `first` of those that `receiver` needs."""
+            return (np.arange(first, first + keys) // self._block + receiver) % count
+
+        rows, row_stages = [], []
+        for receiver, (theirs, needs) in enumerate(zip(self.positions, self._needs, strict=True)):
+            rows.append(
+                np.flatnonzero(self.visibility.keys_seen(theirs, self._queries) if needs[rank] else [])
+            )
+            row_stages.append(stages_of(receiver, needs[:rank].sum(), len(rows[-1])))
+        key_stages, stages = stages_of(rank, 0, len(self._wanted)), []
+        for stage in range(count):
+            keys = self._wanted[key_stages == stage]
+            sent = [each[numbers == stage] for each, numbers in zip(rows, row_stages, strict=True)]
+            stages.append(self._stage(self.ranks, keys, self._counts(keys), sent, device))
+        return stages
+
+    def _stage(
+        self,
+        ranks: Ranks,
+        keys: np.ndarray,
+        received: list[int],
+        sent: list[np.ndarray],
+        device: torch.device,
+    ) -> Stage:
+        """`sent` has the rows for each receiver."""
+        rows, counts = np.concatenate(sent), [len(each) for each in sent]
+        incoming = torch.from_numpy(keys).to(device), received
+        outgoing = torch.from_numpy(rows).to(device), counts
+        mask = self.visibility.between(self._queries, keys, device)
+        return Stage(0, ranks, *incoming, *outgoing, mask=mask, runs=_runs(rows, counts))
 
 
-def _runs(rows: np.ndarray, sent: list[int]) -> list[tuple[int, int]] | None:
+def _runs(rows: np.ndarray, sent: list[int]) -> list[Run] | None:
     begins = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
     if not 0 < len(begins) <= _MOST_RUNS * np.count_nonzero(sent):
         return None
-    return list(zip(rows[begins].tolist(), np.diff(begins, append=len(rows)).tolist(), strict=True))
+    spans = zip(rows[begins].tolist(), np.diff(begins, append=len(rows)).tolist(), strict=True)
+    return [Run(*span, len(list(repeats))) for span, repeats in groupby(spans)]

@@ -169,8 +169,10 @@ class RankAttention(RankCase):
             return scores.softmax(1) @ v
 
         by_length = {len(q): exact(everything, k, v)}
-        k, v, noise = k.clone(), v.clone(), inputs["noise"].view(inputs["k"].shape)[0, :, 0]
-        for stage in plan.schedule.stages(q.device):
+        groups = plan.schedule.head_groups(inputs["q"], inputs["k"])
+        k, v = k.clone(), v.clone()
+        noise = inputs["noise"].view(-1, self.kv_heads // groups, self.head_dim)[:, 0]
+        for stage in plan.schedule.stages(q.device, groups):
             if stage.ranks.size > 1:
                 k[stage.keys] = v[stage.keys] = noise[: len(stage.keys)].float()
         by_length[self.tokens] = exact(plan.positions, k, v)

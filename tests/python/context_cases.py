@@ -108,11 +108,13 @@ def masks_in_every_order(device):
     length = 290
     blocks = torch.rand(2, HEADS, 6, 6, device=device) < 0.3
     by_head = foveal.Mask.from_blocks(blocks, 50, length, length)
+    # Many queries see no key of the stage that has the sink.
+    sink = {"learnable_sink": torch.randn(HEADS, device=device)}
     scattered = foveal.Mask.from_dense(torch.rand(1, 1, length, length, device=device) < 0.1)
     for order in ORDERS:
-        compare(length, device, {"mask": by_head, "order": order, "max_remote_keys": 128})
+        compare(length, device, {"mask": by_head, "order": order, "max_remote_keys": 128}, sink)
         band = {"causal": True, "cu_seqlens": int32([0, 40, length], device)}
-        compare(length, device, band | {"mask": scattered, "order": order})
+        compare(length, device, band | {"mask": scattered, "order": order}, sink)
 
 
 def scores_count_the_whole_sequence(device):

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from foveal.ops.mask import TILE_KEYS
 from foveal.parallel.ranks import ALONE, Ranks
+from foveal.parallel.routes import Shipment
 from foveal.parallel.visibility import Visibility
 from foveal.variants.mask import Mask
 
@@ -54,8 +55,10 @@ class Stage(NamedTuple):
 
     def fetch(self, k: Tensor, v: Tensor) -> "Transfer":
         """Starts to bring in the stage's keys and values, given this rank's own."""
-        # PyTorch picks contiguous rows several times as fast, and most rows are picked many times.
-        own = [self.heads.of(x, 2).transpose(0, 1).contiguous().index_select(0, self.rows) for x in (k, v)]
+        own = [self.heads.of(x, 2).transpose(0, 1) for x in (k, v)]
+        if self.ranks.size > 1 or len(self.rows) < k.shape[1]:
+            # PyTorch picks contiguous rows several times as fast, and most rows are picked many times.
+            own = [x.contiguous().index_select(0, self.rows) for x in own]
         return Transfer(self.ranks, own, self.sent, self.received)
 
     def give_back(self, dk: Tensor, dv: Tensor) -> "Transfer":
@@ -83,20 +86,12 @@ class Transfer:
     """Tensors [tokens, B, heads, width] on their way, by an asynchronous all-to-all each."""
 
     def __init__(self, ranks: Ranks, tensors: list[Tensor], sent: list[int], received: list[int]) -> None:
-        self._arriving = tensors
-        self._works: list[Any] = []
-        if ranks.size > 1:
-            self._arriving = [x.new_empty(sum(received), *x.shape[1:]) for x in tensors]
-            for target, source in zip(self._arriving, tensors, strict=True):
-                arguments = target, source.contiguous(), received, sent, ranks.group
-                self._works.append(distributed.all_to_all_single(*arguments, async_op=True))
+        self._shipments = [Shipment(ranks, x, sent, received) for x in tensors]
 
     def wait(self) -> list[Tensor]:
         """They come as [B, tokens, heads, width], and the transfer lets go of them."""
-        while self._works:
-            self._works.pop(0).wait()
-        arrived, self._arriving = self._arriving, []
-        return [x.transpose(0, 1) for x in arrived]
+        shipments, self._shipments = self._shipments, []
+        return [each.wait().transpose(0, 1) for each in shipments]
 
 
 class Schedule:

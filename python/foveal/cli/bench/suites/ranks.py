@@ -71,6 +71,14 @@ def timed(passes: Passes, time: Callable[[], dict[str, float]]) -> Passes:
     return passes | {"forward": Timed(passes["forward"], time)}
 
 
+def _steady_ms(calls: Passes, device: torch.device) -> dict[str, float]:
+    return {name: timing.steady_ms(call, device) for name, call in calls.items()}
+
+
+def _wall_ms(calls: Passes, device: torch.device) -> dict[str, float]:
+    return timing.step_ms(calls, STEPS, device)
+
+
 @dataclass(frozen=True)
 class RankCase(Case):
     ranks: int
@@ -85,7 +93,7 @@ class RankCase(Case):
 
     def time(self, passes: Passes, device: torch.device) -> dict[str, float]:
         forward = passes["forward"]
-        return forward.time() if isinstance(forward, Timed) else timing.step_ms(passes, STEPS, device)
+        return forward.time() if isinstance(forward, Timed) else _wall_ms(passes, device)
 
     def link(self, plan_of: Callable[[Tensors], foveal.ContextPlan]) -> Implementation:
         """The time of the counted bytes, in the busier direction of the link."""
@@ -114,7 +122,7 @@ class RankAttention(RankCase):
         return (
             f"the slowest of {self.ranks} ranks of {self.tokens:,} tokens, {self.heads}:{self.kv_heads} "
             f"heads of {self.head_dim}, causal; one-gpu-share is the whole attention's time over "
-            f"{self.ranks}; {MODELLED}"
+            f"{self.ranks}; foveal-wall includes the host's time before the first kernel; {MODELLED}"
         )
 
     def operations(self) -> dict[str, float]:
@@ -127,22 +135,28 @@ class RankAttention(RankCase):
         return tensors | {"noise": normal(device, tensors["k"].numel())}
 
     def implementations(self, device_type: str) -> list[Implementation]:
-        whole = Implementation("one-gpu-share", self.bind_whole)
-        return [Implementation("foveal", self.bind_slowest), whole, self.link(partial(self.plan, rank=0))]
+        return [
+            Implementation("foveal", partial(self.bind_slowest, _steady_ms)),
+            Implementation("one-gpu-share", self.bind_whole),
+            self.link(partial(self.plan, rank=0)),
+            Implementation("foveal-wall", partial(self.bind_slowest, _wall_ms)),
+        ]
 
     def bind_rank(self, inputs: Tensors, plan: foveal.ContextPlan) -> Passes:
         own = {name: plan.shard(inputs[name], 1) for name in ("q", "k", "v", "dout")}
         return autograd_passes(partial(foveal.context_parallel_attention, plan=plan), own, ("q", "k", "v"))
 
-    def bind_slowest(self, inputs: Tensors) -> Passes:
-        """The first rank's results are checked. All take turns, which loads the GPU as the whole does."""
+    def bind_slowest(
+        self, method: Callable[[Passes, torch.device], dict[str, float]], inputs: Tensors
+    ) -> Passes:
+        """The first rank's results are checked."""
 
         def slowest() -> dict[str, float]:
             ranks = [self.bind_rank(inputs, self.plan(inputs, rank)) for rank in range(self.ranks)]
             calls = {f"{rank} {name}": call for rank, each in enumerate(ranks) for name, call in each.items()}
             for call in calls.values():  # The first call plans the stages' masks.
                 call()
-            ms = timing.step_ms(calls, STEPS, inputs["q"].device)
+            ms = method(calls, inputs["q"].device)
             by_rank = [{name: ms[f"{rank} {name}"] for name in each} for rank, each in enumerate(ranks)]
             return max(by_rank, key=lambda times: sum(times.values()))
 
@@ -152,7 +166,7 @@ class RankAttention(RankCase):
         passes = autograd_passes(partial(foveal.flash_attn_func, causal=True), inputs, ("q", "k", "v"))
 
         def share() -> dict[str, float]:
-            return {name: ms / self.ranks for name, ms in self.time(passes, inputs["q"].device).items()}
+            return {name: ms / self.ranks for name, ms in _steady_ms(passes, inputs["q"].device).items()}
 
         return timed(passes, share)
 

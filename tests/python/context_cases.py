@@ -101,6 +101,9 @@ def bands_in_every_order(device):
             {"causal": True, "window_size": (50, 9), "cu_seqlens": documents},
         ):
             compare(301, device, band | {"order": order, "max_remote_keys": budget})
+    # Whole tiles of queries see no key of the stage that has the sink.
+    short = {"causal": True, "cu_seqlens": int32([0, 128, 256, 1100], device), "order": "contiguous"}
+    compare(1100, device, short, {"learnable_sink": torch.randn(HEADS, device=device)}, batch=1)
     compare(700, device, {"causal": True, "max_remote_keys": 256}, batch=1, dtype=BF16, value_width=16)
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
-from torch.nn.functional import pad
 from torch.utils.flop_counter import register_flop_formula
 
 from foveal.ops import flash_attention, variant_attention
@@ -20,6 +19,7 @@ from foveal.ops._pairs import attention_flops, has_values
 from foveal.parallel.agreement import agree, sharing_refusals
 from foveal.parallel.plan_operator import collective, schedule_of
 from foveal.parallel.ranks import ALONE
+from foveal.parallel.stage_sums import Merged, Sum, sink_gradient
 from foveal.parallel.stages import Heads, Schedule, Stage
 from foveal.variants.tracing import Traced
 
@@ -65,7 +65,6 @@ _TOKEN_AXES = {"q": 1, "k": 1, "v": 1, "bias": 2, "query_ints": 3, "query_floats
 _HEAD_AXES = {"q": 2, "learnable_sink": 0, "bias": 1} | {
     f"{side}_{kind}": 1 for side in ("head", "query", "key") for kind in ("ints", "floats")
 }
-_MERGED_WIDTH = 8  # `merge_attention` takes multiples of it
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,14 +77,14 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
     call = _of_tokens(whole, schedule.real)
     out, lse, max_logits = _allocate(*whole)
-    merged = [_Merged() for _ in range(stages[0].heads.count)]
+    merged = [Merged() for _ in range(stages[0].heads.count)]
     max_logits.fill_(-math.inf)
     # Nothing is sent back here, so both stages of this rank's own keys can hide the first transfer.
     for stage, keys in _arriving(sorted(stages, key=lambda stage: stage.ranks.size), call):
         if stage.has_sink or len(stage.keys):
             part, part_lse, largest = _attend(call, schedule, stage, *keys)
             for group, heads in _groups(stage.heads):
-                merged[group].add(heads.of(part, 2), heads.of(part_lse, 1))
+                merged[group].add(heads.of(part, 2), heads.of(part_lse, 1).mT)
             if largest is not None:
                 so_far = stage.heads.of(max_logits, 0)
                 torch.maximum(so_far, largest, out=so_far)
@@ -93,7 +92,7 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         distributed.all_reduce(max_logits, distributed.ReduceOp.MAX, schedule.ranks.group)
     real_out, real_lse = _fill(out, 1, schedule.real, 0), _fill(lse, 2, schedule.real, -math.inf)
     for group, heads in _groups(Heads(range(len(merged)), len(merged))):
-        merged[group].write(heads.of(real_out, 2), heads.of(real_lse, 1))
+        merged[group].write(heads.of(real_out, 2), heads.of(real_lse, 1).mT)
     return out, lse, max_logits
 
 
@@ -105,17 +104,24 @@ def _run_backward(
     schedule = schedule_of(whole.plan)
     agree(schedule.checked_ranks, "the backward of context_parallel_attention", _facts(whole, schedule))
     real, names = schedule.real, _gradient_names(whole, wanted)
-    call = _of_tokens(whole, real)
-    results = out[:, real], lse[..., real], dout[:, real], None if dlse is None else dlse[..., real]
-    totals: dict[str, Any] = {name: _float_zeros(getattr(whole, name)) for name in names if name != "q"}
+    call = _of_tokens(whole, real)._replace(learnable_sink=None)
+    out, lse, dout, dlse = (
+        out[:, real],
+        lse[..., real],
+        dout[:, real],
+        None if dlse is None else dlse[..., real],
+    )
+    summed = [name for name in names if name not in ("q", "learnable_sink")]
+    totals: dict[str, Any] = {name: _float_zeros(getattr(whole, name)) for name in summed}
     sums, stages = _of_tokens(whole._replace(**totals), real), _stages(whole, schedule)
-    dq = [_Sum() for _ in range(stages[0].heads.count)]
+    dq = [Sum() for _ in range(stages[0].heads.count)]
 
     def differentiate(stage: Stage, k: Tensor, v: Tensor) -> Any:
-        if not stage.has_sink and len(stage.keys) == 0:
+        if len(stage.keys) == 0:
             return stage.give_back(k, v)  # which are empty
         given = [
-            x if x is None else stage.heads.of(x, axis) for x, axis in zip(results, (2, 1, 2, 1), strict=True)
+            x if x is None else stage.heads.of(x, axis)
+            for x, axis in zip((out, lse, dout, dlse), (2, 1, 2, 1), strict=True)
         ]
         found = variant_attention.backward.call((*given, *_inputs(call, schedule, stage, k, v), wanted))
         for group, heads in _groups(stage.heads):
@@ -138,53 +144,14 @@ def _run_backward(
         earlier = partial(stage.add_returned, returning, sums.k, sums.v)
     assert earlier is not None
     earlier()
+    if whole.learnable_sink is not None:
+        by_token = None if dlse is None else dlse.mT
+        totals["learnable_sink"] = sink_gradient(whole.learnable_sink, out, lse.mT, dout, by_token)
     totals["q"] = empty_like(whole.q)
     real_dq = _fill(totals["q"], 1, real, 0)
     for group, heads in _groups(Heads(range(len(dq)), len(dq))):
         dq[group].write(heads.of(real_dq, 2))
     return [totals.pop(name).to(getattr(whole, name).dtype) for name in names]
-
-
-class _Merged:
-    """The attention on the keys of all stages so far, in float32."""
-
-    total: Tensor | None = None  # [B * S, heads, width]
-    lse: Tensor  # [B * S, heads]
-
-    def add(self, part: Tensor, lse: Tensor) -> None:
-        missing = -part.shape[3] % _MERGED_WIDTH
-        part, lse = (pad(part, (0, missing)) if missing else part).flatten(0, 1), lse.mT.flatten(0, 1)
-        if self.total is None:
-            self.total, self.lse = part.float().contiguous(), lse.contiguous()
-        else:
-            flash_attention.merge_attention(self.total, self.lse, part, lse)
-
-    def write(self, out: Tensor, lse: Tensor) -> None:
-        assert self.total is not None
-        out.copy_(self.total[..., : out.shape[3]].unflatten(0, out.shape[:2]))
-        lse.copy_(self.lse.unflatten(0, out.shape[:2]).mT)
-
-
-class _Sum:
-    """A sum in float32, whose first addition needs no zeros and whose last also converts."""
-
-    total: Tensor | None = None
-    latest: Tensor | None = None
-
-    def add(self, part: Tensor) -> None:
-        if self.total is None:
-            self.total = part
-            return
-        if self.latest is not None:
-            self.total = self.total.float().add_(self.latest)
-        self.latest = part
-
-    def write(self, result: Tensor) -> None:
-        assert self.total is not None
-        if self.latest is None:
-            result.copy_(self.total)
-        else:
-            torch.add(self.total, self.latest, out=result)
 
 
 def _stages(call: Call, schedule: Schedule) -> list[Stage]:

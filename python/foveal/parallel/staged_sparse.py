@@ -3,21 +3,20 @@
 As in `staged_attention`, a whole call with its communication is one operator.
 """
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
-from foveal.ops import flash_attention, sparse
+from foveal.ops import sparse
 from foveal.ops._operator import empty_like, floats
 from foveal.parallel.agreement import agree, sharing_refusals
 from foveal.parallel.block_stages import BlockStage, BlockStages, Selection, least_budget
 from foveal.parallel.plan_operator import collective, planned_once, schedule_of
+from foveal.parallel.stage_sums import Merged, Sum, sink_gradient
 from foveal.parallel.stages import Schedule
 
 
@@ -47,7 +46,6 @@ _INPUTS = (
     "int block_size, float? softmax_scale, bool deterministic, Tensor plan, SymInt length, SymInt budget, "
     "bool any_key, bool differentiates"
 )
-_MERGED_WIDTH = 8  # `merge_attention` takes multiples of it
 
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -57,18 +55,14 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         sparse.forward.check(*call[:_PLAIN])
     agree(schedule.checked_ranks, "sparse_attention", _facts(call, schedule))
 
-    out, lse = _allocate(*call)
-    width, missing = out.shape[2], -out.shape[2] % _MERGED_WIDTH
-    total = lse.new_zeros(*lse.shape, width + missing)
-    lse.fill_(-math.inf)
+    merged = Merged()
     # Nothing is sent back here, so both stages of this rank's own keys can hide the first transfer.
     for _, inputs in _arriving(call, schedule, own_first=True):
         if inputs:
-            part, part_lse = sparse.forward(*inputs)
-            flash_attention.merge_attention(
-                total, lse, pad(part, (0, missing)) if missing else part, part_lse
-            )
-    return out.copy_(total[..., :width]), lse
+            merged.add(*sparse.forward(*inputs))
+    out, lse = _allocate(*call)
+    merged.write(out, lse)
+    return out, lse
 
 
 def _run_backward(
@@ -78,16 +72,17 @@ def _run_backward(
     call = Call(*arguments)
     schedule = schedule_of(call.plan)
     agree(schedule.checked_ranks, "the backward of sparse_attention", _facts(call, schedule))
-    dsink = [] if call.learnable_sink is None else [_sink_gradient(call.learnable_sink, out, lse, dout, dlse)]
+    dsink = [] if call.learnable_sink is None else [sink_gradient(call.learnable_sink, out, lse, dout, dlse)]
     call = call._replace(learnable_sink=None)
-    dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in call[:3])
+    dq_sum = Sum()
+    dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (call.k, call.v))
 
     def differentiate(stage: BlockStage, inputs: list) -> list[partial]:
         """Returns what adds the gradients that the other ranks give back."""
         grads = call.k[:0], call.v[:0]
         if inputs:
             found = sparse.backward(out, lse, dout, dlse, *inputs)
-            dq.add_(found[0])
+            dq_sum.add(found[0])
             grads = found[1:3]
         returned = map(stage.route.give_back, grads)
         return [partial(stage.route.add_returned, *each) for each in zip(returned, (dk, dv), strict=True)]
@@ -100,15 +95,9 @@ def _run_backward(
         earlier = latest
     for add in earlier:
         add()
-    return [total.to(call.q.dtype) for total in (dq, dk, dv)] + dsink
-
-
-def _sink_gradient(sink: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
-    """No stage can give it: the kernels take a query without keys in their call to have none at all."""
-    has_all = lse == sink.float()
-    delta = out.to(torch.float32, copy=True).mul_(dout).sum(2).masked_fill_(has_all, 0)
-    shares = (sink.float() - lse).exp_().masked_fill_(has_all, 1)
-    return (shares * (-delta if dlse is None else dlse - delta)).sum(0).to(sink.dtype)
+    dq = empty_like(call.q)
+    dq_sum.write(dq)
+    return [dq, dk.to(dq.dtype), dv.to(dq.dtype), *dsink]
 
 
 def _arriving(call: Call, schedule: Schedule, *, own_first: bool) -> Iterator[tuple[BlockStage, list]]:

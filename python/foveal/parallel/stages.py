@@ -49,7 +49,7 @@ class Stage(NamedTuple):
     rows: Tensor  # which of this rank's real tokens it sends, in the order of their receivers
     sent: list[int]  # how many go to each rank
     heads: Heads = Heads()
-    has_sink: bool = False  # One stage of each head has, and runs even without keys.
+    has_sink: bool = False  # One stage of each head has, and its forward runs even without keys.
     mask: Mask | None = None
     runs: list[Run] | None = None  # `rows` again, if that takes few runs
 

@@ -252,6 +252,26 @@ def layers_compile_whole(device):
             compare(whole, layer, plan, hidden, dout, call)
 
 
+def exchanges_span_graphs(device):
+    """A transfer starts in one graph and ends in the next, is recomputed, or has a rank without tokens."""
+    hidden, dout, offsets = packed(device)
+    plan = plan_of(79, causal=True, cu_seqlens=offsets)
+    for whole in make_layer(device, config=MEAN), compressed_layer(device):
+        torch.compiler.reset()
+        layer = copy.deepcopy(whole)
+        recomputed = torch.compile(partial(checkpoint, layer, use_reentrant=False), fullgraph=True)
+        compare(whole, layer, plan, hidden, dout, recomputed)
+
+        for projection in layer.linear_q_up_proj, layer.indexer.linear_wq_b:
+            projection.forward = torch.compiler.disable(projection.forward)
+        call = torch.compile(layer, backend="aot_eager")
+        compare(whole, layer, plan, hidden, dout, call)
+        alone = [
+            planned_step(layer, plan_of(1, causal=True), hidden[:1], dout[:1], each) for each in (call, None)
+        ]
+        torch.testing.assert_close(*alone, atol=1e-4 if device == "cpu" else 0.1, rtol=0)
+
+
 def layers_with_tensor_parallelism(device):
     """On four ranks, two by two."""
     hidden, dout, offsets = packed(device)

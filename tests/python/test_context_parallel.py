@@ -13,6 +13,7 @@ from context_cases import CASES, ORDERS, compiles_whole, inductor_keeps_the_rank
 from context_layer_cases import (
     LAYER_CASES,
     alone_on_nccl,
+    exchanges_span_graphs,
     layers_compile_whole,
     layers_with_tensor_parallelism,
 )
@@ -189,5 +190,6 @@ def test_under_inductor(device):
         "attention": partial(compiles_whole, backend="inductor"),
         "in step": inductor_keeps_the_ranks_in_step,
         "layers": layers_compile_whole,
+        "exchanges": exchanges_span_graphs,
     }
     run_on_ranks(cases, 2, device, seconds=900)

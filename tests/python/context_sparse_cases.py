@@ -12,21 +12,19 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from context_cases import ORDERS, assert_all_hidden, assert_same, plan_of, watched
+from foveal.parallel.block_stages import BlockStages
 from foveal.parallel.routes import Route
 from harness import NAN, assert_identical, differentiate, int32, random
 
 
-def inputs(length, device, block, key_heads=(2,)):
+def inputs(length, device, block, key_heads=2, by_head=True):
     """What has a gradient, the gradients of the results, and the selection. All ranks have the same."""
     width = 64 if device == "cuda" else 12
-    qkv = {
-        name: random(length, heads, width, device=device)
-        for name, heads in zip("qkv", (4, 2, 2), strict=True)
-    }
-    upstream = {"out": random(length, 4, width, device=device), "lse": torch.randn(length, 4, device=device)}
-    indices = torch.randint(
-        -1, length // block + 2, (length, *key_heads, 9), dtype=torch.int32, device=device
-    )
+    shapes = {"q": 2 * key_heads, "k": key_heads, "v": key_heads, "out": 2 * key_heads}
+    qkv = {name: random(length, heads, width, device=device) for name, heads in shapes.items()}
+    upstream = {"out": qkv.pop("out"), "lse": torch.randn(length, 2 * key_heads, device=device)}
+    shape = (length, key_heads, 9) if by_head else (length, 9)
+    indices = torch.randint(-1, length // block + 2, shape, dtype=torch.int32, device=device)
     indices[::7, ..., 0], indices[::5, ..., 1], indices[..., 2] = 2**31 - 1, -(2**31), 0
     return qkv, upstream, {"indices": indices}
 
@@ -63,12 +61,20 @@ def blocks_in_every_order(device):
     sinks = torch.tensor([math.inf, -math.inf, 2, 0], device=device), None
     for number, order in enumerate(ORDERS):
         for block, budget in (1, 30), (4, 16), (7, 100), (16, None), (64, 256):
-            qkv, upstream, keys = inputs(length, device, block, (2,) * (number % 2))
+            qkv, upstream, keys = inputs(length, device, block, by_head=number % 2 == 0)
             options = {"causal": True, "order": order, "max_remote_keys": budget}
             compare(plan_of(length, **options), qkv, upstream, keys, block, sinks[block % 2])
             for x in qkv["k"], qkv["v"]:
                 x[:2] = x[290:] = NAN
             compare(plan_of(length, cu_seqlens=offsets, **options), qkv, upstream, keys, block)
+
+
+def stages_divide_the_heads_first(device):
+    for key_heads, budget, groups in (1, 100, 1), (3, 100, 3), (6, 40, 6), (6, 4000, 1), (4, 400, 2):
+        plan = plan_of(300, causal=True, order="striped" if groups == 2 else "zigzag", max_remote_keys=budget)
+        sink = torch.randn(2 * key_heads, device=device)
+        compare(plan, *inputs(300, device, 4, key_heads), 4, sink)
+        assert BlockStages(plan.schedule, budget // 2, key_heads, 4, False, device).groups == groups
 
 
 def given_ranges_reach_any_key(device):
@@ -117,16 +123,19 @@ def blocks_overlap_within_the_budget(device):
 
     def measured(route, fetched, size):
         if route.ranks.size > 1:
-            sizes.append(size)
-            held = [shape[0] for storage, shape in seen.buffers if storage() is not None]
+            held = [shape[0] * shape[1] / 2 for storage, shape in seen.buffers if storage() is not None]
             assert len(held) <= 4 and max(held) <= budget  # K and V, and the gradients of the last stage
-        return table(route, fetched, size)
+        result = table(route, fetched, size)
+        if route.ranks.size > 1:
+            sizes.append(size * result.shape[1] / 2)  # in keys of both heads
+        return result
 
     with watched() as seen, mock.patch.object(Route, "table", measured):
         assert_identical(call(), expected)
-    assert len(sizes) >= 12 and budget / 4 < max(sizes) <= budget / 2
+    assert len(sizes) >= 12 and max(sizes) <= budget / 2
     assert all(storage() is None for storage, _ in seen.buffers)
     if distributed.get_rank() == 0:  # It sees all keys, so none of its stages is empty.
+        assert max(sizes) > budget / 4
         assert_all_hidden(seen.events)
 
 
@@ -186,6 +195,7 @@ def wrong_blocks_raise_on_every_rank(device):
 
 SPARSE_CASES = (
     blocks_in_every_order,
+    stages_divide_the_heads_first,
     given_ranges_reach_any_key,
     blocks_without_tokens,
     only_seen_blocks_are_sent,

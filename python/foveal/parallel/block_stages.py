@@ -21,13 +21,20 @@ _ELSEWHERE = -(2**30)  # a shift that makes any index negative
 
 
 class BlockStage(NamedTuple):
-    """The keys of one call. The tensors are int32, with an entry for each piece and one for the end."""
+    """The keys and heads of one call. The tensors are int32, with an entry for each piece and the end."""
 
     route: Route
     size: int  # the rows of its table
     firsts: Tensor  # the rows before a piece's
     lengths: Tensor  # how many of a piece's leading keys have rows
     shifts: Tensor  # by how many blocks a piece has moved, or `_ELSEWHERE` if it is another stage's
+    has_sink: bool = False  # One stage of each head has.
+    group: int = 0  # which of `groups` equal parts of the key heads it takes, with their query heads
+    groups: int = 1
+
+    def heads(self, x: Tensor, axis: int = 1) -> Tensor:
+        size = x.shape[axis] // self.groups
+        return x.narrow(axis, self.group * size, size)
 
 
 class Selection:
@@ -43,12 +50,13 @@ class Selection:
         end = -(-stages.length // self.block)
         self.blocks = (indices.clamp_max(end) + (starts // self.block).view(self.by_query)).clamp_max_(end)
         self.blocks.masked_fill_(indices < 0, end)
-        self.pieces = self.blocks.flatten() // (self.piece // self.block)
+        self.pieces = self.blocks // (self.piece // self.block)
 
     def within(self, stage: BlockStage) -> tuple[Tensor, Tensor, Tensor]:
         """The `indices`, `starts` and `ends` that count the rows of the stage's table."""
         starts, ends = self._rows_before(stage, self.starts), self._rows_before(stage, self.ends)
-        indices = stage.shifts.index_select(0, self.pieces).view_as(self.blocks).add_(self.blocks)
+        blocks, pieces = (x if x.dim() == 2 else stage.heads(x) for x in (self.blocks, self.pieces))
+        indices = stage.shifts.index_select(0, pieces.flatten()).view_as(blocks).add_(blocks)
         indices -= (starts // self.block).view(self.by_query)
         return indices, starts + self.offsets, ends
 
@@ -61,16 +69,23 @@ class Selection:
 class BlockStages:
     """What one rank attends to, and sends, in which order. Each rank works it out alone.
 
-    The first and the last stage have the pieces for which the rank needs no other, so that there is work to
-    hide the first transfer behind, and in the backward the last. The other pieces that it sees are dealt in
-    turn to the stages between, which spreads the work, and uses all links in each.
+    The first and the last stages have the pieces for which the rank needs no other, so that there is work to
+    hide the first transfer behind, and in the backward the last. The stages between have the other pieces
+    that it sees. They divide the key heads first, since results of different heads need no merging. Pieces
+    that are still too many are dealt to several stages in turn, which spreads the work and uses all links.
 
     With `any_key`, a block may begin at any key. Otherwise a query's blocks count from the start of its
     document and end at the query, and a rank receives each key that it sees exactly once.
     """
 
     def __init__(
-        self, schedule: Schedule, stage_keys: int, block: int, any_key: bool, device: torch.device
+        self,
+        schedule: Schedule,
+        stage_keys: int,
+        key_heads: int,
+        block: int,
+        any_key: bool,
+        device: torch.device,
     ) -> None:
         ranks, self.length, self.block = schedule.ranks, schedule.visibility.length, block
         self._room = block if block > 1 else 0
@@ -80,22 +95,27 @@ class BlockStages:
         needs = _Needs(schedule, self.piece, block, any_key)
         remote, local = zip(*map(needs.pieces, range(ranks.size)), strict=True)
         sent_keys = np.bincount(schedule.owners, np.sum(remote, 0)[needs.late], ranks.size)
-        count = max(
+        needed = max(
             -(-int(np.sum(remote, 1).max()) // (stage_keys // (self.piece + self._room))),
             -(-int(sent_keys.max()) // stage_keys),
         )
+        self.groups = groups = next(
+            n for n in range(min(needed, key_heads) or 1, key_heads + 1) if key_heads % n == 0
+        )
+        count = -(-needed // groups)
+        last = count + 1 if count and groups == 1 else 0  # With several groups, those share out its own keys.
 
         def stages_of(receiver: int) -> np.ndarray:
             """The stage of each piece, or -1."""
             between = 1 + (np.cumsum(remote[receiver]) + receiver) % max(count, 1)
-            outer = (1 + np.cumsum(local[receiver])) % 2 * (count + 1 if count else 0)
+            outer = (1 + np.cumsum(local[receiver])) % 2 * last
             return np.where(remote[receiver], between, np.where(local[receiver], outer, -1))
 
         own, stages = schedule.positions[ranks.rank], stages_of(ranks.rank)
         wanted = needs.listed(ranks.rank, np.arange(self.length), stages)
         given = [needs.listed(receiver, own, stages_of(receiver)) for receiver in range(ranks.size)]
-        self.stages: list[BlockStage] = []
-        for number in range(count + 2 if count else 1):
+        parts = []
+        for number in range(max(count, last) + 1):
             keys, is_here = wanted.of_stage(number), np.append(stages == number, False)
             lengths = np.where(is_here, self.piece, np.roll(is_here, 1) * self._room)
             firsts = np.cumsum(lengths) - lengths
@@ -107,7 +127,11 @@ class BlockStages:
                 route = Route.of(ALONE, [given[ranks.rank].of_stage(number)], 0 * keys, places, device)
             shifts = np.where(is_here, (firsts - np.arange(len(firsts)) * self.piece) // block, _ELSEWHERE)
             tables = torch.from_numpy(np.stack([firsts, lengths, shifts]).astype(np.int32)).to(device)
-            self.stages.append(BlockStage(route, int(lengths.sum()), *tables))
+            stage = BlockStage(route, int(lengths.sum()), *tables)
+            parts.append(stage._replace(has_sink=number == 0, groups=groups))
+        near = [parts[0]._replace(group=group) for group in range(groups)] + parts[count + 1 :]
+        far = [part._replace(group=group) for group in range(groups) for part in parts[1 : count + 1]]
+        self.stages = near[: len(near) // 2] + far + near[len(near) // 2 :]
 
 
 def least_budget(block: int) -> int:

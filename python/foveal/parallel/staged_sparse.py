@@ -55,13 +55,15 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         sparse.forward.check(*call[:_PLAIN])
     agree(schedule.checked_ranks, "sparse_attention", _facts(call, schedule))
 
-    merged = Merged()
-    # Nothing is sent back here, so both stages of this rank's own keys can hide the first transfer.
-    for _, inputs in _arriving(call, schedule, own_first=True):
+    planned = _planned(call, schedule)
+    merged = [Merged() for _ in range(planned.groups)]
+    # Nothing is sent back here, so all stages of this rank's own keys can hide the first transfer.
+    for stage, inputs in _arriving(call, planned, own_first=True):
         if inputs:
-            merged.add(*sparse.forward(*inputs))
+            merged[stage.group].add(*sparse.forward(*inputs))
     out, lse = _allocate(*call)
-    merged.write(out, lse)
+    for each, *results in zip(merged, *(x.tensor_split(planned.groups, 1) for x in (out, lse)), strict=True):
+        each.write(*results)
     return out, lse
 
 
@@ -74,21 +76,23 @@ def _run_backward(
     agree(schedule.checked_ranks, "the backward of sparse_attention", _facts(call, schedule))
     dsink = [] if call.learnable_sink is None else [sink_gradient(call.learnable_sink, out, lse, dout, dlse)]
     call = call._replace(learnable_sink=None)
-    dq_sum = Sum()
+    planned = _planned(call, schedule)
+    dq_sums = [Sum() for _ in range(planned.groups)]
     dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (call.k, call.v))
 
     def differentiate(stage: BlockStage, inputs: list) -> list[partial]:
         """Returns what adds the gradients that the other ranks give back."""
-        grads = call.k[:0], call.v[:0]
+        grads = stage.heads(call.k[:0]), stage.heads(call.v[:0])
         if inputs:
-            found = sparse.backward(out, lse, dout, dlse, *inputs)
-            dq_sum.add(found[0])
+            results = [None if x is None else stage.heads(x) for x in (out, lse, dout, dlse)]
+            found = sparse.backward(*results, *inputs)
+            dq_sums[stage.group].add(found[0])
             grads = found[1:3]
-        returned = map(stage.route.give_back, grads)
-        return [partial(stage.route.add_returned, *each) for each in zip(returned, (dk, dv), strict=True)]
+        returned = zip(map(stage.route.give_back, grads), map(stage.heads, (dk, dv)), strict=True)
+        return [partial(stage.route.add_returned, *each) for each in returned]
 
     earlier: list[partial] = []
-    for stage, inputs in _arriving(call, schedule, own_first=False):
+    for stage, inputs in _arriving(call, planned, own_first=False):
         latest = differentiate(stage, inputs)
         while earlier:
             earlier.pop(0)()
@@ -96,37 +100,47 @@ def _run_backward(
     for add in earlier:
         add()
     dq = empty_like(call.q)
-    dq_sum.write(dq)
+    for each, result in zip(dq_sums, dq.tensor_split(planned.groups, 1), strict=True):
+        each.write(result)
     return [dq, dk.to(dq.dtype), dv.to(dq.dtype), *dsink]
 
 
-def _arriving(call: Call, schedule: Schedule, *, own_first: bool) -> Iterator[tuple[BlockStage, list]]:
-    """Each stage with the arguments of its call, or with none if it has nothing to attend to.
-
-    They last until the next is asked for. Meanwhile the next remote stage is on its way, so no more than two
-    are ever held.
-    """
+def _planned(call: Call, schedule: Schedule) -> BlockStages:
     if call.budget < least_budget(call.block_size):
         raise ValueError(
             f"max_remote_keys is {call.budget}; expected at least {least_budget(call.block_size)}, for two "
             f"stages of sparse_attention with blocks of {call.block_size}"
         )
-    planned = planned_once(
-        schedule, BlockStages, call.budget // 2, call.block_size, call.any_key, call.q.device
-    )
+    sizes = call.budget // 2, max(call.k.shape[1], 1), call.block_size
+    return planned_once(schedule, BlockStages, *sizes, call.any_key, call.q.device)
+
+
+def _arriving(call: Call, planned: BlockStages, *, own_first: bool) -> Iterator[tuple[BlockStage, list]]:
+    """Each stage with the arguments of its call, or with none if it has nothing to attend to.
+
+    They last until the next is asked for. Meanwhile the next remote stage is on its way, so no more than two
+    are ever held.
+    """
     selection, stages = Selection(planned, call.indices, call.starts, call.ends), planned.stages
 
     def fetch(stage: BlockStage) -> list:
-        return [stage.route.fetch(x) for x in (call.k, call.v)]
+        return [stage.route.fetch(stage.heads(x)) for x in (call.k, call.v)]
 
-    transfers = map(fetch, stages[1:-1])
+    def is_remote(stage: BlockStage) -> bool:
+        return stage.route.ranks.size > 1
+
+    transfers = map(fetch, filter(is_remote, stages))
     coming = next(transfers, [])
-    for stage in sorted(stages, key=lambda each: each.route.ranks.size) if own_first else stages:
-        is_remote, sink = stage.route.ranks.size > 1, call.learnable_sink if stage is stages[0] else None
-        fetched = coming if is_remote else fetch(stage)
-        inputs: list = [call.q, *(stage.route.table(fetched.pop(0), stage.size) for _ in "kv")]
-        if is_remote:
+    for stage in sorted(stages, key=is_remote) if own_first else stages:
+        fetched = coming if is_remote(stage) else fetch(stage)
+        inputs: list = [stage.heads(call.q), *(stage.route.table(fetched.pop(0), stage.size) for _ in "kv")]
+        if is_remote(stage):
             coming = next(transfers, [])
+        sink = (
+            stage.heads(call.learnable_sink, 0)
+            if stage.has_sink and call.learnable_sink is not None
+            else None
+        )
         if stage.size or sink is not None:
             inputs += *selection.within(stage), sink, *call[_TENSORS:_PLAIN]
         else:

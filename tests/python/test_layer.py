@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import csa_cases
 import foveal
 from harness import BF16, FP32, assert_identical, assert_zero, int32, no_kernel_work, spaced, usual_dtype
 from layer_cases import (
@@ -103,6 +104,22 @@ def test_padding_alone_gives_zero_gradients(device, kind):
     assert gradients(layer).keys() == layer.state_dict().keys()
 
 
+@pytest.mark.parametrize("make", [make_layer, csa_cases.make_layer])
+def test_a_warmup_without_a_loss_warns(make, recwarn):
+    layer, hidden = make("cpu", mode="warmup", indexer_loss_coeff=0.0), normal(9, device="cpu")
+    for call in layer, torch.compile(layer, backend="eager", fullgraph=True):
+        with pytest.warns(UserWarning, match="the indexer learns nothing"):
+            call(hidden)
+    recwarn.clear()
+    with torch.no_grad():
+        layer(hidden)
+    layer.eval()(hidden)
+    make("cpu", mode="warmup")(hidden)
+    make("cpu", indexer_loss_coeff=0.0)(hidden)
+    assert not recwarn
+
+
+@pytest.mark.filterwarnings("ignore:indexer_mode is 'warmup'")
 @pytest.mark.parametrize("mode", ["sparse", "warmup"])
 def test_a_coefficient_of_zero_gives_the_indexer_zeros(device, mode):
     layer = make_layer(device, mode=mode, indexer_loss_coeff=0.0)

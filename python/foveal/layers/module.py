@@ -1,5 +1,6 @@
 """What the modules of the attention layers have in common."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -25,6 +26,7 @@ from foveal.parallel.agreement import sharing_refusals
 from foveal.parallel.context_plan import ContextPlan
 from foveal.parallel.layout import Layout
 from foveal.parallel.ranks import ALONE, stripe_length
+from foveal.torch_internals import constant_under_compile
 
 
 class Layer(DelayingModule):
@@ -44,6 +46,7 @@ class Layer(DelayingModule):
     _PLANNED_BATCH: ClassVar[type[PlannedBatch]] = PlannedBatch
 
     config: Any
+    indexer: Any
     linear_proj: Any
     rope: Any
     tp = ALONE  # the ranks among which the heads are divided
@@ -219,6 +222,11 @@ class Layer(DelayingModule):
             check_size("global_length", global_length, least=0)
         return self._mesh.read(hidden, stripe_length(global_length, self.cp.rank, self.cp.size), compare)
 
+    def _check_warmup(self) -> None:
+        warms_up = self._indexer_mode == "warmup" and self.indexer is not None
+        if warms_up and self.config.indexer_loss_coeff == 0 and self.training and torch.is_grad_enabled():
+            _warn_of_idle_warmup()
+
     def _begin_delay(self, batch: Batch) -> None:
         """Gives the batch the handle under which its projections queue their weight gradients."""
         batch.handle = handle = self.weight_grads.new_handle(batch.hidden)
@@ -233,3 +241,13 @@ class Layer(DelayingModule):
         """Keeps a backward through the call's results from passing over the delayed gradients."""
         if isinstance(batch.handle, EagerHandle) and batch.handle.delays:
             refuse_named_weights(self, results)
+
+
+@constant_under_compile
+def _warn_of_idle_warmup() -> None:
+    """A compiled call warns while it is traced."""
+    warnings.warn(
+        "indexer_mode is 'warmup', but indexer_loss_coeff is 0, so the indexer learns nothing; set "
+        "layer.config.indexer_loss_coeff, such as to 1.0",
+        stacklevel=1,
+    )

@@ -240,6 +240,7 @@ class AbsorbedMLA(Layer):
         """
         inputs = hidden, cu_seqlens, seqused, position_ids, indices
         batch, selection = self._read(global_length, *inputs, context)
+        self._check_warmup()
         self._prepare_frameworks()
         if self.config.delay_wgrad_compute:
             self._begin_delay(batch)

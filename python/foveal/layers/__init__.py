@@ -19,7 +19,7 @@ from foveal.layers.mla.steps import MLAWeights, Selector, latent_attention, mla_
 from foveal.layers.on_mesh import parallelize
 from foveal.layers.steps import IndexerWeights, indexer_steps, norm_eps, quantized
 from foveal.ops.core import Indexer as IndexerOperands
-from foveal.ops.core import Keys, Scores, Sequences, indexer_target, rope, target_loss
+from foveal.ops.core import Keys, Rope, Scores, Sequences, indexer_target, rope, target_loss
 from foveal.ops.core import indexer_loss as latent_indexer_loss
 from foveal.ops.core import mla_indexer_target as latent_indexer_target
 from foveal.ops.indexer_blocks import expand as expand_blocks
@@ -38,6 +38,7 @@ __all__ = [
     "Linear",
     "MLAConfig",
     "MLAWeights",
+    "Rope",
     "Scores",
     "Selector",
     "Sequences",

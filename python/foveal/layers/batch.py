@@ -27,10 +27,12 @@ class Batch:
     Token t sees the keys from `starts[t]` up to `ends[t]`. A subclass brings in keys from elsewhere: from the
     other ranks under context parallelism, or from a model's cache.
 
-    The arguments are those of `AbsorbedMLA.forward`, the model's `hidden_size`, and either a description of
-    RoPE or a ready table: float32 [T,R], with each token's R/2 cosines and then its R/2 sines.
-
-    Under sequence parallelism `hidden` alone is this rank's slice of the tokens, which `layout` describes.
+    Args:
+        hidden, cu_seqlens, seqused, position_ids: As `AbsorbedMLA.forward` takes them.
+        width: The model's `hidden_size`.
+        rope: A `Rope`, or a ready table: float32 [T,R], with each token's R/2 cosines and then its R/2 sines.
+        layout: Under sequence parallelism `hidden` alone is this rank's slice of the tokens, which this
+            describes.
     """
 
     ranks = ALONE  # among which each row is divided

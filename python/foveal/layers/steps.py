@@ -30,6 +30,17 @@ class IndexerWeights(NamedTuple):
 
     In latent attention, `wk` and the LayerNorm `k_norm` make a key of each token, and the leading channels
     rotate. In DeepSeek-V4 a `compressor` makes a key of each block, and the trailing channels rotate.
+
+    Attributes:
+        heads: The number of heads, J.
+        width: The channels of each, E.
+        wq_b: The projection of the query latent to [T, J·E].
+        weights_proj: That of the hidden states to [T, J], the heads' weights.
+        wk: That of the hidden states to [T, E]. With a `compressor` it is None, as is `k_norm`.
+        k_norm: A LayerNorm of E channels.
+        compressor: `compressor_steps` with its weights, for entries of E channels.
+        interleaved: RoPE turns pairs of neighbouring channels, rather than the two halves.
+        relu: False leaves the ReLU out of the score.
     """
 
     heads: int
@@ -71,9 +82,18 @@ def _refuse_norm(norm: Any, expected: str) -> NoReturn:
 def indexer_steps(
     weights: IndexerWeights, batch: Batch, query_latent: Tensor, tp: Ranks = ALONE
 ) -> core.Indexer:
-    """The operands of `indexer_topk`. The ranks of `tp` each have this indexer, and the same tokens.
+    """Projects the indexer's queries, keys and head weights. The steps of a layer call it.
 
     The inputs are detached: the indexer learns from its own loss alone, and that loss trains nothing else.
+
+    Args:
+        weights: The indexer's weights. Bind them with `functools.partial`.
+        batch: The layer's input.
+        query_latent: [T, q_lora_rank], what the layer projects its own queries from.
+        tp: Ranks that each have this indexer, and the same tokens.
+
+    Returns:
+        The operands of `indexer_topk`: `index_q` [T,J,E], `index_k` [S,E], `weights` [T,J] and `relu`.
     """
     heads, width, handle, rotation = weights.heads, weights.width, batch.handle, batch.rotation
     hidden = detach(batch.hidden, handle)

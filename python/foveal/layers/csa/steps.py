@@ -23,17 +23,39 @@ from foveal.parallel.ranks import ALONE, Ranks
 
 
 class CompressorWeights(NamedTuple):
-    """The two projections of a compressor, its bias for each position in a block, and its norm."""
+    """A compressor's weights. C is the width of its entries, or twice that if its pools overlap.
+
+    Attributes:
+        values: The projection of the hidden states to [T, C].
+        gates: Another, to the logits by which a pool weighs its tokens' values.
+        position_bias: [ratio, C], added to the logits of each position in a block.
+        norm: An RMSNorm of the entries.
+        eps: The epsilon for a norm that has none of its own.
+    """
 
     values: Any
     gates: Any
     position_bias: Tensor
     norm: Any
-    eps: float  # for a norm that has none of its own
+    eps: float
 
 
 class CSAWeights(NamedTuple):
-    """A layer's projections and norms, which `foveal.layers.steps` describes, and its softmax scale."""
+    """The weights of a layer with H heads of W channels.
+
+    Attributes:
+        q_down: The projection of the hidden states to [T, q_lora_rank].
+        q_norm: An RMSNorm of that.
+        q_up: The projection from there to [T, H·W].
+        kv_proj: That of the hidden states to [T, W], the window's keys, which are also its values.
+        kv_norm: An RMSNorm of those.
+        sink: [H], each head's sink logit.
+        group_proj: [o_groups · o_lora_rank, H·W / o_groups], the grouped projection of the heads.
+        proj: The projection of its result to [T, hidden_size].
+        compressor: `compressor_steps` with its weights, or None in a layer with only a window.
+        indexer: `indexer_steps` with its weights, or None in a layer that attends to all entries.
+        softmax_scale: The factor on q·k.
+    """
 
     q_down: Any
     q_norm: Any
@@ -41,9 +63,9 @@ class CSAWeights(NamedTuple):
     kv_proj: Any
     kv_norm: Any
     sink: Tensor
-    group_proj: Tensor  # [o_groups · o_lora_rank, H·W / o_groups]
+    group_proj: Tensor
     proj: Any
-    compressor: Callable[[Batch, Tensor], Tensor] | None  # `compressor_steps` with its weights
+    compressor: Callable[[Batch, Tensor], Tensor] | None
     indexer: IndexerCall | None
     softmax_scale: float
 
@@ -51,9 +73,17 @@ class CSAWeights(NamedTuple):
 def compressor_steps(
     weights: CompressorWeights, batch: Batch, hidden: Tensor, cache: Callable[..., Tensor] | None = None
 ) -> Tensor:
-    """Pools each block of a sequence into one entry: [T // ratio, W].
+    """Pools each block of a sequence into one entry. The steps of a layer or of its indexer call it.
 
-    To continue earlier calls, `cache(pool, inputs, causal)` is called instead of `pool(*inputs, causal)`.
+    Args:
+        weights: The compressor's weights. Bind them with `functools.partial`.
+        batch: The layer's input.
+        hidden: `batch.hidden`, or a detached alias of it.
+        cache: To continue earlier calls, `cache(pool, inputs, causal)` is called instead of
+            `pool(*inputs, causal)`.
+
+    Returns:
+        The entries, normalised and rotated: [T // ratio, W].
     """
 
     def pool(values: Tensor, gates: Tensor, rotation: Tensor, causal: core.Keys) -> Tensor:
@@ -114,10 +144,25 @@ def csa_steps(
     attend: Callable[..., tuple[Tensor, Tensor]] = csa_attention,
     tp: Ranks = ALONE,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Runs one attention layer of DeepSeek-V4. The results, and most arguments, are those of `mla_steps`.
+    """Runs one attention layer of DeepSeek-V4.
 
-    A caller that keeps keys in a cache passes `visible`, the range of entries that each query may see, and
-    its own `attend`.
+    Args:
+        weights: The layer's weights.
+        batch: Its input.
+        config: Its sizes and options.
+        indexer_mode: As `CompressedSparseAttention.indexer_mode`.
+        selection: int32 [T,K], slots of entries to use instead of the indexer's. Entry i of a sequence that
+            starts at token s has the slot s // ratio + i, and -1 is unused.
+        select: Makes a selection even in the warm-up.
+        loss_weights: float32 [T], each token's factor in the loss, instead of the configuration's.
+        dense_loss: The loss covers all entries even where the attention is sparse, which costs a dense
+            forward.
+        visible: The range of entries that each query may see, for a caller that keeps keys in a cache.
+        attend: Such a caller's replacement for `csa_attention`.
+        tp: The ranks among which the heads are divided.
+
+    Returns:
+        The output in the shape of the batch, the indexer's loss, and the selection (int32 [T,K]) or None.
     """
     dense = indexer_mode == "warmup"
     selects = selection is None and (select or not dense)

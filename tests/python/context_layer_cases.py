@@ -167,13 +167,13 @@ def only_visible_latent_rows_are_sent(device):
 def keys_travel_while_the_queries_are_projected(device):
     """In the backward, their gradients do. Only the few tokens that a pool lacks are awaited at once."""
     plan, (hidden, dout) = plan_of(40, causal=True), normal(2, 40, device=device)
-    for layer, hidden_transfers in (make_layer(device), [1]), (compressed_layer(device), [2, 1]):
+    for layer, hidden_transfers in (make_layer(device), [1, 1]), (compressed_layer(device), [2, 1]):
         in_flight = []
 
         def count(*_):
             in_flight.append(seen.events.count("start") - seen.events.count("wait"))  # noqa: B023
 
-        for projection in [layer.linear_q_up_proj, layer.indexer.linear_wq_b][-len(hidden_transfers) :]:
+        for projection in layer.linear_q_up_proj, layer.indexer.linear_wq_b:
             projection.register_forward_hook(count)
             projection.weight.register_hook(count)
         with watched() as seen:

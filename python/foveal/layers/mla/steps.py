@@ -143,13 +143,11 @@ def captured_mass(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Rank
 
 
 def _project(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Ranks) -> tuple[Tensor, core.Scores]:
-    """What the queries are projected from, and the operands of the attention's scores."""
+    """What the queries are projected from, and the operands of the attention's scores.
+
+    The latent rows come first, to travel while the queries are made.
+    """
     hidden, eps, k_up = batch.hidden, config.rms_norm_eps, weights.kv_up[0]
-    if weights.q_down is None:
-        query_latent = batch.layout.join(hidden)
-    else:
-        query_latent = rms_norm(batch.project_hidden(weights.q_down, hidden), weights.q_norm, batch, eps)
-    q = project(weights.q_up, tp.fan_out(query_latent), batch.handle)
     kv = rms_norm(
         batch.project_hidden(weights.kv_down, hidden),
         weights.kv_norm,
@@ -160,10 +158,15 @@ def _project(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Ranks) ->
         rope_start=config.kv_lora_rank,
         interleaved=config.rope_interleave,
     )
+    all_rows = batch.send_latent_rows(tp.fan_out(kv))
+    if weights.q_down is None:
+        query_latent = batch.layout.join(hidden)
+    else:
+        query_latent = rms_norm(batch.project_hidden(weights.q_down, hidden), weights.q_norm, batch, eps)
+    q = project(weights.q_up, tp.fan_out(query_latent), batch.handle)
     q = torch.unflatten(q, 1, (k_up.shape[0], config.qk_nope_head_dim + config.qk_rope_head_dim))
-    kv = batch.all_latent_rows(tp.fan_out(kv))
     return query_latent, core.Scores(
-        q, kv, k_up, batch.rotation, weights.softmax_scale, config.rope_interleave
+        q, all_rows(), k_up, batch.rotation, weights.softmax_scale, config.rope_interleave
     )
 
 

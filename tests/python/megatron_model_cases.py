@@ -299,6 +299,27 @@ def replayed_pools_have_their_loss(device):
             assert replayed(parts).abs() < 1e-4
 
 
+def pools_are_rounded_after_the_pooling(device):
+    """And the gradients pass through the rounding."""
+    with models_on(device):
+        config = make_config("dsa", usual_dtype(device), **POOLS, dsa_indexer_kpool_use_quantization=True)
+        layer = foveal.megatron.attention_spec(config, kpool_loss_coeff=1.0)(config=config, layer_number=1)
+        hidden, operands = torch.randn(200, 1, 64, device=device, dtype=config.params_dtype), []
+        layer.to(device).indexer.register_forward_hook(lambda _, __, result: operands.extend(result[:3]))
+        with foveal.megatron.record_selections(layer) as selections:
+            layer(hidden)[0].sum().backward()
+        blocks = foveal.Blocks(4, pooled=True, tail=True)
+        rounded, exact = (foveal.indexer_topk(*operands, 3, blocks=blocks, quantize=x) for x in ("fp8", None))
+        assert torch.equal(selections[""][0, :, ::4] // 4, rounded) and not torch.equal(rounded, exact)
+        assert all(weight.grad.any() for weight in layer.indexer.parameters())
+
+
+def dense_loss_of_pools_in_chunks(device):
+    """The second row begins within a pool's row."""
+    with mock.patch("foveal.layers.tensor_parallel._TARGET_ELEMENTS", 200):
+        compare(device, "dsa", (50,), **SP, **POOL_LOSS, **DENSE_LOSS, **MEAN)
+
+
 def padding_counts_for_nothing(device):
     """The first of two packed sequences has 5 tokens of padding."""
     dtype, real, padded = usual_dtype(device), int32([0, 19, 49], device), int32([0, 24, 54], device)
@@ -610,7 +631,8 @@ MORE_CASES = {
     "kpool_loss_packed_cp": model("dsa", PACKED, sizes=CP, ours=RECOMPUTED, **POOL_LOSS),
     "kpool_loss_odd": model("dsa", (23, 3, 30), **POOL_LOSS),
     "kpool_dense_loss_odd": model("dsa", (23, 3, 30), **POOL_LOSS, **DENSE_LOSS),
-    "kpool_dense_loss_sp_mean": model("dsa", (50,), **SP, **POOL_LOSS, **DENSE_LOSS, **MEAN),
+    "kpool_dense_loss_sp_mean": dense_loss_of_pools_in_chunks,
+    "kpool_fp8": pools_are_rounded_after_the_pooling,
     "kpool_loss_no_pool": model("dsa", (3,), **POOL_LOSS),
     "kpool_dense_loss_no_pool": model("dsa", (1,), **POOL_LOSS, **DENSE_LOSS),
     "kpool_loss_replayed": replayed_pools_have_their_loss,

@@ -448,11 +448,11 @@ def run_schedule(wrappers, batches):
     # Both are summed over the stages, and over the ranks that divide the tokens.
     logged = log.get("values", torch.zeros(0)).cpu() / config.context_parallel_size
     totals = torch.cat([torch.tensor([float(sum(losses))]), nn.functional.pad(logged, (0, 8 - len(logged)))])
-    distributed.all_reduce(totals)
+    distributed.all_reduce(totals := totals.to(tokens.device))
     totals *= (
         config.context_parallel_size * config.pipeline_model_parallel_size / distributed.get_world_size()
     )
-    return {"loss": totals[:1], "logged": totals[1:]}
+    return {"loss": totals[:1].cpu(), "logged": totals[1:].cpu()}
 
 
 def shares_of_the_mean(tokens):

@@ -105,7 +105,7 @@ class Schedule:
 
     def __init__(self, ranks: Ranks, visibility: Visibility, owners: np.ndarray, stage_keys: int) -> None:
         self.ranks, self.visibility, self.checks = ranks, visibility, True
-        self.owners = owners
+        self.owners, self.least_rows = owners, _LEAST_ROWS
         by_rank = np.argsort(owners, kind="stable")
         self.positions = np.split(by_rank, np.cumsum(np.bincount(owners, minlength=ranks.size))[:-1])
         self.longest = max(map(len, self.positions))
@@ -135,7 +135,7 @@ class Schedule:
 
     def head_groups(self, q: Tensor, k: Tensor) -> int:
         """As many as divide the key heads and still fill a GPU. All ranks find the same."""
-        most = q.shape[0] * self.longest * q.shape[2] // _LEAST_ROWS if self._most_keys else 1
+        most = q.shape[0] * self.longest * q.shape[2] // self.least_rows if self._most_keys else 1
         return max((n for n in range(1, min(most, k.shape[2]) + 1) if k.shape[2] % n == 0), default=1)
 
     def stages(self, device: torch.device, head_groups: int = 1) -> list[Stage]:

@@ -239,8 +239,9 @@ def _whole(plan: foveal.ContextPlan, own: Tensor, dim: int) -> Tensor:
     return plan.ranks.sum(zeros.index_copy(dim, plan.positions, own))
 
 
-def _flash_in_stages(trial: Trial, order: str, masked: bool = False) -> Shares:
+def _flash_in_stages(trial: Trial, order: str, masked: bool = False, by_heads: bool = False) -> Shares:
     inputs = operations.flash_inputs(trial)
+    sink = {"learnable_sink": 3 + trial.normal(inputs["q"].shape[2])} if by_heads else {}
     length = min(x.shape[1] for x in inputs.values())
     visible = torch.ones(length, length, dtype=torch.bool, device=trial.device).tril()
     options: dict[str, Any] = {"causal": True, "max_remote_keys": length // 2, "device": trial.device}
@@ -248,14 +249,17 @@ def _flash_in_stages(trial: Trial, order: str, masked: bool = False) -> Shares:
         visible = trial.integers(2, 1, 1, length, length) > 0
         options |= {"causal": False, "mask": foveal.Mask.from_dense(visible)}
     plan = foveal.ContextPlan(distributed.group.WORLD, length, order=order, **options)
+    if by_heads:  # as a call of a real size does
+        plan.schedule.least_rows = 1
 
-    def function(**inputs: Tensor) -> Tensors:
+    def function(learnable_sink: Tensor | None = None, **inputs: Tensor) -> Tensors:
         q, k, v = (_own(plan, x) for x in inputs.values())
-        out, lse = foveal.context_parallel_attention(q, k, v, plan, return_lse=True)
+        shared = None if learnable_sink is None else plan.ranks.fan_out(learnable_sink.float())
+        out, lse = foveal.context_parallel_attention(q, k, v, plan, learnable_sink=shared, return_lse=True)
         return {"out": _whole(plan, out, 1), "lse": _whole(plan, lse, 2)}
 
     formula = partial(operations.flash_formula, visible=visible)
-    return trial.compare(function, formula, {name: x[:, :length] for name, x in inputs.items()})
+    return trial.compare(function, formula, {name: x[:, :length] for name, x in inputs.items()} | sink)
 
 
 def _sparse_in_stages(trial: Trial) -> Shares:
@@ -293,6 +297,7 @@ _OF_GROUPS: dict[str, Check] = {
     "parallel: cp_group, expanded": partial(_MLA, arrange=_striped, index_topk=None, absorb=False),
     "parallel: ContextPlan, attention": partial(_flash_in_stages, order="balanced"),
     "parallel: ContextPlan, mask, zigzag": partial(_flash_in_stages, order="zigzag", masked=True),
+    "parallel: ContextPlan, by heads, sink": partial(_flash_in_stages, order="balanced", by_heads=True),
     "parallel: ContextPlan, sparse attention": _sparse_in_stages,
     "parallel: ContextPlan, MLA": partial(_MLA, arrange=_planned),
     "parallel: ContextPlan, V4": partial(_V4, arrange=_planned),

@@ -1,10 +1,13 @@
 """Module specs that put foveal's attention into a Megatron model. Only a call imports Megatron."""
 
 import dataclasses
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from foveal.integrations.megatron.indexer import BACKENDS
 from foveal.layers import check_amount, check_choice
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import MLATransformerConfig, ModuleSpec
 
 _Spec = TypeVar("_Spec")
 
@@ -43,12 +46,12 @@ def convert_spec(
 
 
 def attention_spec(
-    config: Any,
+    config: "MLATransformerConfig",
     *,
     split_kv_up_proj: bool = False,
     index_quantize: str | None = None,
     kpool_loss_coeff: float = 0.0,
-) -> Any:
+) -> "ModuleSpec":
     """Returns the `ModuleSpec` of foveal's layer, for the `self_attention` of a layer that you put together.
 
     Unlike Megatron's own specs of DSA and DeepSeek-V4, it needs no Transformer Engine.
@@ -133,7 +136,7 @@ class _Converter:
         changes = {name: new for name, old in fields.items() if (new := self.convert(old)) is not old}
         return dataclasses.replace(spec, **changes) if changes else spec
 
-    def layer(self, variant: str | None, original: Any, params: dict[str, Any]) -> Any:
+    def layer(self, variant: str | None, original: Any, params: dict[str, Any]) -> "ModuleSpec":
         module: Any = self.layers.CompressedSelfAttention
         params = params | {"original": original, "index_quantize": self.index_quantize}
         if variant != "dsv4_hybrid":
@@ -143,7 +146,7 @@ class _Converter:
             params, self.has_dsa = params | {"kpool_loss_coeff": self.kpool_loss_coeff}, True
         return self.megatron.ModuleSpec(module, params, metainfo={"fuse_input_layernorm": False})
 
-    def _attention(self, spec: Any) -> Any:
+    def _attention(self, spec: "ModuleSpec") -> "ModuleSpec":
         megatron, parts = self.megatron, spec.submodules
         core, name = parts.core_attention, spec.module.__name__
         if self._builds(core, megatron.DSGQACoreAttention):

@@ -359,6 +359,7 @@ def stages_of_some_heads(device):
             compare(301, device, layout, sink, heads=(2 * key_heads, key_heads))
             qkv, _ = inputs(301, device, heads=(2 * key_heads, key_heads))
             assert plan_of(301, **layout).schedule.head_groups(qkv["q"], qkv["k"]) == key_heads
+        compare(50, device, {"causal": True}, batch=1, heads=(4, 4))  # The heads' LSEs lie at odd offsets.
         for case in (
             masks_in_every_order,
             scores_count_the_whole_sequence,

@@ -22,7 +22,8 @@ class Merged:
         missing = -part.shape[-1] % _MERGED_WIDTH
         part, lse = (pad(part, (0, missing)) if missing else part).flatten(0, -3), lse.flatten(0, -2)
         if self.total is None:
-            self.total, self.lse = part.float().contiguous(), lse.contiguous()
+            # A view of one head's LSEs may be contiguous, and yet not aligned as the kernel needs it.
+            self.total, self.lse = part.float().contiguous(), lse.clone(memory_format=torch.contiguous_format)
         else:
             flash_attention.merge_attention(self.total, self.lse, part, lse)
 

@@ -161,6 +161,33 @@ def scores_count_the_whole_sequence(device):
     torch.testing.assert_close(largest, whole[1])
 
 
+def rows_under_a_huge_bias(device):
+    """As a padding mask leaves them: the first queries see only keys that it hides by a finite number."""
+    length, padding = 60, 45
+    plan, (qkv, upstream) = plan_of(length, causal=True, order="contiguous"), inputs(length, device)
+    hides = torch.arange(length, device=device) < padding
+    whole = partial(foveal.flash_attn_func, causal=True, return_lse=True)
+    divided = partial(foveal.context_parallel_attention, plan=plan, return_lse=True)
+    of_real_rows = {"out": upstream["out"] * ~hides[:, None, None], "lse": upstream["lse"] * ~hides}
+    for scores in (
+        {"bias": hides * -1e9},
+        {"bias": hides * torch.finfo(FP32).min},
+        {"score_mod": lambda score, b, h, q, k: score - 1e9 * (k < padding)},
+    ):
+        actual = on_ranks(plan, partial(divided, **scores), qkv, of_real_rows, {})
+        expected = differentiate(partial(whole, **scores), qkv, of_real_rows)
+        for results in actual, expected:
+            results |= {"out": results["out"][:, padding:], "lse": results["lse"][..., padding:]}
+        assert_same(actual, expected, "rows outside the loss")
+        if device == "cpu":  # On a GPU it is a device-side assertion.
+            of_one_row = {name: x.clone() for name, x in of_real_rows.items()}
+            of_one_row["out"][0, padding - 1, 0, 0] = 1
+            with pytest.raises(ValueError, match="hide keys with -inf"):
+                on_ranks(plan, partial(divided, **scores), qkv, of_one_row, {})
+    sinks = {"learnable_sink": torch.tensor([1e9, 0, 1, 2], device=device)}
+    compare(length, device, {"causal": True}, sinks, partial(dict, bias=hides * -1e9))
+
+
 def ranks_without_tokens(device):
     def scores(sink, table, bias):
         return {
@@ -535,6 +562,7 @@ CASES = {
         bands_in_every_order,
         masks_in_every_order,
         scores_count_the_whole_sequence,
+        rows_under_a_huge_bias,
         ranks_without_tokens,
         padding_is_never_read,
         dropout_is_one_pattern_in_both_passes,

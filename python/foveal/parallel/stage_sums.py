@@ -1,12 +1,20 @@
 """Puts the results of a call's stages together."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn.functional import pad
 
 from foveal.ops import flash_attention
+from foveal.parallel.ranks import Ranks
+from foveal.torch_internals import assert_on_device
 
 _MERGED_WIDTH = 8  # `merge_attention` takes multiples of it
+_COARSE_LSE = 2.0**17  # from which float32 rounds a stage's share of a row by a hundredth or more
+_TOO_COARSE = (
+    "context_parallel_attention cannot differentiate a row whose largest score is 131072 or more in "
+    "magnitude, as under a bias of -1e9 on all of its keys; hide keys with -inf or the plan's mask, or leave "
+    "such rows out of the loss"
+)
 
 
 class Merged:
@@ -60,8 +68,27 @@ class Sum:
 
 
 def sink_gradient(sink: Tensor, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None) -> Tensor:
-    """No stage can give it: the kernels take a query without keys in their call to have none at all."""
+    """From the results of the whole, since the stage that had the sink may have no keys to run on."""
     has_all = lse == sink.float()
     delta = out.to(torch.float32, copy=True).mul_(dout).sum(-1).masked_fill_(has_all, 0)
     shares = (sink.float() - lse).exp_().masked_fill_(has_all, 1)
     return (shares * (-delta if dlse is None else dlse - delta)).flatten(0, -2).sum(0).to(sink.dtype)
+
+
+def refuse_coarse_rows(
+    ranks: Ranks, sink: Tensor | None, lse: Tensor, dout: Tensor, dlse: Tensor | None
+) -> None:
+    """Raises on all ranks if a row has a gradient, and an LSE that has lost the logarithm of its keys' count.
+
+    Each stage's backward would take such a row's keys for all that it has, and give them its whole gradient.
+    """
+    is_coarse = lse.isfinite() & (lse.abs() >= _COARSE_LSE)
+    if sink is not None:
+        is_coarse &= lse != sink.float()
+    matters = dout.any(-1) if dlse is None else dout.any(-1) | (dlse != 0)
+    found = (is_coarse & matters).any().int()
+    distributed.all_reduce(found, distributed.ReduceOp.MAX, ranks.group)
+    if not found.is_cpu:
+        assert_on_device(found == 0, _TOO_COARSE)
+    elif found:
+        raise ValueError(_TOO_COARSE)

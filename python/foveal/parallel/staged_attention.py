@@ -19,7 +19,7 @@ from foveal.ops._pairs import attention_flops, has_values
 from foveal.parallel.agreement import agree, sharing_refusals
 from foveal.parallel.plan_operator import collective, schedule_of
 from foveal.parallel.ranks import ALONE
-from foveal.parallel.stage_sums import Merged, Sum, sink_gradient
+from foveal.parallel.stage_sums import Merged, Sum, refuse_coarse_rows, sink_gradient
 from foveal.parallel.stages import Heads, Schedule, Stage
 from foveal.variants.tracing import Traced
 
@@ -144,8 +144,10 @@ def _run_backward(
         earlier = partial(stage.add_returned, returning, sums.k, sums.v)
     assert earlier is not None
     earlier()
+    by_token = None if dlse is None else dlse.mT
+    if len(stages) > 1 and (whole.bias is not None or whole.expression):
+        refuse_coarse_rows(schedule.ranks, whole.learnable_sink, lse.mT, dout, by_token)
     if whole.learnable_sink is not None:
-        by_token = None if dlse is None else dlse.mT
         totals["learnable_sink"] = sink_gradient(whole.learnable_sink, out, lse.mT, dout, by_token)
     totals["q"] = empty_like(whole.q)
     real_dq = _fill(totals["q"], 1, real, 0)

@@ -77,7 +77,7 @@ def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
     call = _of_tokens(whole, schedule.real)
     out, lse, max_logits = _allocate(*whole)
-    merged = [Merged() for _ in range(stages[0].heads.count)]
+    merged = [Merged() for _ in range(stages[0].heads.total)]
     max_logits.fill_(-math.inf)
     # Nothing is sent back here, so both stages of this rank's own keys can hide the first transfer.
     for stage, keys in _arriving(sorted(stages, key=lambda stage: stage.ranks.size), call):
@@ -114,7 +114,7 @@ def _run_backward(
     summed = [name for name in names if name not in ("q", "learnable_sink")]
     totals: dict[str, Any] = {name: _float_zeros(getattr(whole, name)) for name in summed}
     sums, stages = _of_tokens(whole._replace(**totals), real), _stages(whole, schedule)
-    dq = [Sum() for _ in range(stages[0].heads.count)]
+    dq = [Sum() for _ in range(stages[0].heads.total)]
 
     def differentiate(stage: Stage, k: Tensor, v: Tensor) -> Any:
         if len(stage.keys) == 0:
@@ -213,9 +213,10 @@ def _spans_keys(name: str, tensor: Tensor | None) -> bool:
 def _of_heads(call: Call, heads: Heads) -> Call:
     """The call with views of some query heads. A stage fetches their k and v itself."""
     given = {name: getattr(call, name) for name in _HEAD_AXES}
-    return call._replace(
-        **{name: heads.of(x, _HEAD_AXES[name]) for name, x in given.items() if x is not None}
-    )
+    views: dict[str, Any] = {
+        name: heads.of(x, _HEAD_AXES[name]) for name, x in given.items() if x is not None
+    }
+    return call._replace(**views)
 
 
 def _of_tokens(call: Call, tokens: slice) -> Call:
@@ -326,7 +327,7 @@ def _flops(*arguments: Any, out_val: Any = None, is_backward: bool) -> int:
         keys = 0.0  # that a query sees, as the mean over the heads
         for stage in _stages(call, schedule):
             density = 1 if stage.mask is None else stage.mask.density
-            keys += len(stage.keys) * density * len(stage.heads.groups) / stage.heads.count
+            keys += len(stage.keys) * density * len(stage.heads.groups) / stage.heads.total
         pairs = round(batch * heads * (schedule.real.stop - schedule.real.start) * keys)
     return attention_flops(pairs, width, call.v.shape[3], is_backward)
 

@@ -18,16 +18,16 @@ _LEAST_ROWS = 65536  # of queries times heads in a stage, which give each SM abo
 
 
 class Heads(NamedTuple):
-    """Some of the `count` equal groups into which a call divides its key heads, with their query heads."""
+    """Some of the `total` equal groups into which a call divides its key heads, with their query heads."""
 
     groups: range = range(1)
-    count: int = 1
+    total: int = 1
 
     def of(self, x: Tensor, axis: int) -> Tensor:
         """Their part of a tensor, unless all heads share it."""
-        if len(self.groups) == self.count or x.shape[axis] == 1:
+        if len(self.groups) == self.total or x.shape[axis] == 1:
             return x
-        size = x.shape[axis] // self.count
+        size = x.shape[axis] // self.total
         return x.narrow(axis, self.groups.start * size, len(self.groups) * size)
 
 

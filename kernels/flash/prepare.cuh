@@ -148,8 +148,11 @@ __global__ __launch_bounds__(kPrepareThreads) void flash_prepare(const FlashPrep
     const int row = 32 * i + threadIdx.x;
     const bool is_keyless = row < keyless_rows || (kIsVariant && lse[i] == -kInfinity);
     const float delta = is_keyless ? -dlse[i] : dots[row] - dlse[i];
-    if (params.sink && row < rows)
-      dsink -= is_keyless ? delta : sink_share(params.sink[head], lse[i]) * delta;
+    if (params.sink && row < rows) {
+      // A row without keys here may have some in another call. Its LSE is then not the sink.
+      const float sink = params.sink[head];
+      dsink -= sink_share(sink, lse[i]) * (lse[i] == sink ? delta : dots[row] - dlse[i]);
+    }
     if (is_keyless || lse[i] == -kInfinity) lse[i] = kInfinity;
     stats.minus_delta[row] = deltas[i] = is_keyless   ? 0.f
                                          : kIsVariant ? -delta * params.delta_factor

@@ -175,13 +175,16 @@ void flash::finish_empty(const Context& context, const FlashAttentionInputs& inp
 }
 
 void flash::finish_empty(const Context& context, const FlashAttentionInputs& inputs,
-                         const FlashAttentionOutputGrads& output_grads,
+                         const FlashAttentionOutputs& outputs, const FlashAttentionOutputGrads& output_grads,
                          const FlashAttentionInputGrads& grads) {
   for (const TensorView* grad : {&grads.dq, &grads.dk, &grads.dv}) runtime::fill(context, *grad, 0);
-  if (!grads.dsink) return;
+  if (!grads.dsink || !inputs.learnable_sink) return;
   runtime::fill(context, *grads.dsink, 0);
-  if (output_grads.dlse)
-    add_keyless_dsink(context, batched(*output_grads.dlse, inputs), inputs.packed, *grads.dsink);
+  FlashAttentionOutputGrads upstream{.dout = batched(output_grads.dout, inputs)};
+  if (output_grads.dlse) upstream.dlse = batched(*output_grads.dlse, inputs);
+  add_merged_dsink(context, *inputs.learnable_sink,
+                   {.out = batched(outputs.out, inputs), .lse = batched(outputs.lse, inputs)}, upstream,
+                   inputs.packed, *grads.dsink);
 }
 
 FlashAttentionProblem flash::stage_forward(Staging& staging, const FlashAttentionInputs& inputs,
@@ -226,7 +229,8 @@ void flash_attention_backward(const Context& context, const FlashAttentionInputs
                               const FlashAttentionOutputGrads& output_grads,
                               const FlashAttentionInputGrads& input_grads) {
   if (!check(context, flash::describe_backward, inputs, options, outputs, output_grads, input_grads)) return;
-  if (flash::is_empty(inputs)) return flash::finish_empty(context, inputs, output_grads, input_grads);
+  if (flash::is_empty(inputs))
+    return flash::finish_empty(context, inputs, outputs, output_grads, input_grads);
   Staging staging(context);
   backends::run(context, inputs.q.device(),
                 flash::stage_backward(staging, inputs, options, outputs, output_grads, input_grads));

@@ -23,7 +23,8 @@ bool is_empty(const FlashAttentionInputs& inputs);
 void finish_empty(const Context& context, const FlashAttentionInputs& inputs,
                   const FlashAttentionOutputs& outputs);
 void finish_empty(const Context& context, const FlashAttentionInputs& inputs,
-                  const FlashAttentionOutputGrads& output_grads, const FlashAttentionInputGrads& grads);
+                  const FlashAttentionOutputs& outputs, const FlashAttentionOutputGrads& output_grads,
+                  const FlashAttentionInputGrads& grads);
 
 FlashAttentionProblem stage_forward(Staging& staging, const FlashAttentionInputs& inputs,
                                     const FlashAttentionOptions& options,

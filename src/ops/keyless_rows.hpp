@@ -17,4 +17,9 @@ void write_keyless_lse(const Context& context, const std::optional<TensorView>& 
 void add_keyless_dsink(const Context& context, const TensorView& dlse,
                        const std::optional<PackedSequences>& packed, const TensorView& dsink);
 
+/// The same for results that may come from the keys of other calls. `out` and `dout` are [B,S,H,W].
+void add_merged_dsink(const Context& context, const TensorView& sink, const FlashAttentionOutputs& results,
+                      const FlashAttentionOutputGrads& grads, const std::optional<PackedSequences>& packed,
+                      const TensorView& dsink);
+
 }  // namespace foveal::ops

@@ -210,7 +210,7 @@ void variant_attention_backward(const Context& context, const FlashAttentionInpu
     for (const std::optional<TensorView>& grad : {dbias, dhead, dquery, dkey, dtable}) {
       if (grad) runtime::fill(context, *grad, 0);
     }
-    return flash::finish_empty(context, inputs, output_grads, input_grads);
+    return flash::finish_empty(context, inputs, outputs, output_grads, input_grads);
   }
 
   Staging staging(context);

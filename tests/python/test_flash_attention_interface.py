@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 import foveal
 from examples import EXAMPLES
 from flash_cases import dense, offsets, packed
-from harness import BF16, LAYOUTS, NAN, assert_identical
+from harness import BF16, LAYOUTS, NAN, assert_identical, int32
 
 GRADS = ("dq", "dk", "dv", "dlearnable_sink")
 
@@ -73,6 +73,30 @@ def test_explicit_backward_on_some_of_the_keys(device):
         (dk, dv), (expected["dk"][:, :64], expected["dv"][:, :64]), atol=1e-3, rtol=1e-2
     )
     torch.testing.assert_close(dsink, expected["dlearnable_sink"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dlse", [False, True])
+@pytest.mark.parametrize("part", ["causal", "mask", "empty", "packed", "packed and empty"])
+def test_dsink_counts_the_rows_whose_keys_are_in_other_calls(device, part, dlse):
+    """The first 20 rows have no keys in any call, so their `dout` is not read."""
+    settings = {"sink": True, "dlse": dlse, "causal": True}
+    if part.startswith("packed"):
+        case = packed(device, [0, 20, 150, 300], [0, 0, 130, 280], (310, 280), **settings)
+    else:
+        case = dense(device, 300, 280, **settings)
+    whole = case.backward_arguments()
+    expected = foveal.flash_attn_backward(**whole)[3]
+    whole["dout"][..., :20, :, :] = NAN
+
+    keys = 0 if part.endswith("empty") else 40
+    some = {name: whole[name][..., 280 - keys :, :, :] for name in "kv"}
+    if part.startswith("packed"):
+        some["cu_seqlens_k"] = int32([0, 0, 0, keys], device)
+    if part == "mask":
+        seen = torch.ones(1, 1, 300, keys, dtype=torch.bool, device=device).tril(-260)
+        some |= {"mask": foveal.Mask.from_dense(seen), "causal": False}
+    dsink = foveal.flash_attn_backward(**whole | some)[3]
+    torch.testing.assert_close(dsink, expected, atol=1e-3, rtol=1e-4)
 
 
 def test_buffers_in_inference_mode(case):

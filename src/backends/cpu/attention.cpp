@@ -308,7 +308,7 @@ class Backward : ScoreTiles {
     std::fill_n(delta_, math.padded(row_count), 0.0F);
     std::fill_n(sums_.mass, math.padded(row_count), 0.0);
     std::fill_n(sums_.weighted, math.padded(row_count), 0.0);
-    if (keys.size() != 0) {
+    if (keys.size() != 0 || dsink_terms_) {
       load_rows(attention.out, dout_, out_transposed_);
       load_rows(grads_.dout, dout_, dout_transposed_);
       math.column_dots(out_transposed_, dout_transposed_, attention.out.width(), row_count, delta_);
@@ -342,9 +342,9 @@ class Backward : ScoreTiles {
   // row's keys, of which ring attention passes only some.
   Renormalised renormalised(int row) const {
     constexpr double kLseRounding = 0x1p-20;
-    if (keys.size() == 0) return {1, delta_[row]};
     const double logit = sees_sink(row) ? attention.sink[rows[row].head] : kMinusInfinity;
     const double sink = logit == lse_[row] ? 1 : std::exp(logit - lse_[row]);  // an infinite sink has it all
+    if (keys.size() == 0) return {sink, logit == lse_[row] ? -dlse_of(row) : delta_[row]};
     const double total = sink + sums_.mass[row];
     if (std::abs(total - 1) <= kLseRounding)
       return {sink / total, sums_.weighted[row] / total - dlse_of(row)};

@@ -79,18 +79,18 @@ struct alignas(128) HeldItem {
   }
 
   /// The first kItemThreads call it. In a deterministic run, `add()` follows that of every earlier item on
-  /// these keys.
+  /// these keys. Each warp waits and reports for itself.
   template <class Add>
   __device__ void in_turn(const InvertedIndex& index, Add add) const {
     if (follows) {
-      if (threadIdx.x == 0) await_count(index.finished + ticket - 1, 1);
-      named_sync(1, kItemThreads);
+      if (lane_index() == 0) await_count(index.finished + ticket - 1, kItemThreads / 32);
+      __syncwarp();
     }
     add();
     if (index.finished == nullptr) return;
     __threadfence();
-    named_sync(1, kItemThreads);
-    if (threadIdx.x == 0) increment_release(index.finished + ticket);
+    __syncwarp();
+    if (lane_index() == 0) increment_release(index.finished + ticket);
   }
 
   /// The bits of this warp's 16 keys.

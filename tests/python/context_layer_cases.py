@@ -1,6 +1,7 @@
 """Both layers under a `ContextPlan`, as the ranks of test_context_parallel.py run it."""
 
 import copy
+import warnings
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -227,7 +228,8 @@ def layers_raise_on_every_rank(device):
         ({"context": plan_of(24)}, "build it with causal=True", "refused its input"),
         ({"context": plan_of(24, causal=True, window_size=(5, 0))}, "without a window", "refused its input"),
         ({"context": plan_of(24, causal=True, order="striped")}, "differs in its plan"),
-        ({"hidden": right["hidden"][:1]}, "differs in the axes"),
+        ({"hidden": right["hidden"][:1]}, "differs in the batch size"),
+        ({"position_ids": torch.arange(24, device=device)}, "share with plan.shard", "refused its input"),
     ):
         with pytest.raises(ValueError, match=messages[0 if errs else -1]):
             layer(**(right | wrong if errs else right))
@@ -237,6 +239,35 @@ def layers_raise_on_every_rank(device):
     if CONFIG.num_attention_heads % ranks == 0:
         with pytest.raises(ValueError, match="the plan's group"):
             divided(layer, 1, ranks)(**right)
+
+
+def indexers_must_agree(device):
+    errs, plan, hidden = distributed.get_rank() == 0, plan_of(24, causal=True), normal(2, 24, device=device)
+    for make in make_layer, compressed_layer:
+        fewer, frozen, layer = make(device), make(device), make(device)
+        fewer.config.index_topk -= errs
+        frozen.indexer_mode = "frozen" if errs else "sparse"
+        for wrong, message in (fewer, "differs in index_topk or indexer_mode"), (frozen, "differs in"):
+            with pytest.raises(ValueError, match=message):
+                wrong(plan.shard(hidden, 1), context=plan)
+        out, loss = layer(plan.shard(hidden, 1), context=plan)
+        with pytest.raises(ValueError, match="differentiate the same results"):
+            (out.sum() if errs else out.sum() + loss).backward()
+
+
+def positions_that_count_one_ranks_tokens_warn(device):
+    plan, hidden = plan_of(24, causal=True, order="striped"), normal(2, 24, device=device)
+    count = torch.arange(len(plan.positions), device=device)
+    for make in make_layer, compressed_layer:
+        with pytest.warns(UserWarning, match="position_ids count the tokens of rank"):
+            make(device)(plan.shard(hidden, 1), position_ids=count, context=plan)
+    # These documents are one for each rank, so there the count is right.
+    offsets = int32(list(range(0, 25, len(count))), device)
+    apart = plan_of(24, causal=True, order="contiguous", cu_seqlens=offsets)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "position_ids count")
+        make_layer(device)(plan.shard(hidden, 1), position_ids=plan.positions.to(device), context=plan)
+        make_layer(device)(apart.shard(hidden[:1], 1), position_ids=count, context=apart)
 
 
 def layers_compile_whole(device):
@@ -335,4 +366,6 @@ LAYER_CASES = (
     a_budget_is_kept_or_refused,
     layers_without_tokens,
     layers_raise_on_every_rank,
+    indexers_must_agree,
+    positions_that_count_one_ranks_tokens_warn,
 )

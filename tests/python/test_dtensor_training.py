@@ -91,6 +91,16 @@ def clipping_and_steps_without_fsdp(device):
         assert_near(*results, usual_dtype(device))
 
 
+def an_optimizer_of_the_old_weights_is_refused(device):
+    layer = LAYERS["sparse"](device)
+    early = torch.optim.SGD(layer.parameters(), 1.0)
+    foveal.parallelize(layer, line(device))
+    layer(normal(2, 21, device=device)[0])[0].sum().backward()
+    with pytest.raises(RuntimeError, match=r"build it after foveal\.parallelize"):
+        early.step()
+    torch.optim.SGD(layer.parameters(), 1.0).step()
+
+
 def training_state(model, optimizer):
     weights, moments = get_state_dict(model, optimizer)
     flat = {
@@ -160,6 +170,7 @@ def new_weights_are_the_first_ranks(tp, device):
 
 ANY_RANKS = (
     clipping_and_steps_without_fsdp,
+    an_optimizer_of_the_old_weights_is_refused,
     whole_weights_go_in_and_out,
     partial(fsdp_and_clipping, 2),
     partial(new_weights_are_the_first_ranks, 2),

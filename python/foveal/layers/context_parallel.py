@@ -4,6 +4,7 @@ Of P ranks, rank r's stripe is the tokens r, r + P, r + 2P, ... of every row. St
 whatever the lengths of the packed sequences, and depend on shapes alone.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -117,6 +118,7 @@ class PlannedBatch(DividedBatch):
     """
 
     keeps_latent_rows = False  # Only `expanded_attention` will read them, and it takes this rank's own.
+    selecting = 0  # stands for the indexer's settings, which the ranks compare
 
     def __init__(
         self, plan: ContextPlan, hidden: Tensor, cu_seqlens: Any, seqused: Any, *arguments: Any
@@ -145,7 +147,7 @@ class PlannedBatch(DividedBatch):
         return (lambda: kv) if self.keeps_latent_rows else share_tokens(self.plan, self.rows, kv)
 
     def send_index_keys(self, keys: Tensor) -> Arrival:
-        return share_tokens(self.plan, self.rows, keys)
+        return share_tokens(self.plan, self.rows, keys, self.selecting)
 
     def reach(self, tokens: int) -> int:
         return self.length
@@ -169,6 +171,28 @@ class PlannedBatch(DividedBatch):
         options: dict[str, Any] = {"softmax_scale": scores.softmax_scale, "deterministic": deterministic}
         out, lse = context_parallel_attention(q, k, v, self.plan, return_lse=True, **options)
         return out.flatten(0, 1), lse.detach().mT.flatten(0, 1).contiguous()
+
+    def warn_of_local_positions(self, ids: Tensor) -> None:
+        """Positions may be anything, but a count of this rank's tokens is hardly ever meant. It waits."""
+        count = torch.arange(self.shape[-1], device=ids.device)
+        if (ids != count).any():
+            return
+        in_documents = (self.ends - self.starts - 1).view(self.shape)
+        in_rows = self.plan.positions.to(ids.device)
+        if (in_rows != count).any() and ((in_documents != count) & (in_documents >= 0)).any():
+            warnings.warn(
+                f"position_ids count the tokens of rank {self.ranks.rank} from 0, but the plan gives it "
+                "others; take its share of the whole batch's positions with plan.shard, or leave them out",
+                stacklevel=1,
+            )
+
+    def _positions(self, ids: Tensor | None) -> Tensor | None:
+        if ids is not None and ids.dim() > 0 and self.shape[-1] != ids.shape[-1] == self.length:
+            raise ValueError(
+                f"position_ids has all {self.length} tokens, but rank {self.ranks.rank} has "
+                f"{self.shape[-1]}; take its share with plan.shard"
+            )
+        return super()._positions(ids)
 
     def _whole_length(self) -> int:
         if self.shape[-1] != self.plan.positions.shape[0]:

@@ -55,6 +55,7 @@ class Layer(DelayingModule):
     _mesh: Any = None  # the `LayerMesh` of `parallelize`
     _fp8_scales: Mapping[str, Any] = {}  # of a loaded FP8 checkpoint, which an export reuses
     _has_checked = False  # Only the first check waits for a GPU.
+    _has_seen_positions = False  # likewise, under a plan
     _loaded = _loaded_state = 0  # digests of loaded shards, which the next check compares among the ranks
     _may_be_filled = False  # A load may have written into a state_dict in place, which calls no hook.
 
@@ -184,7 +185,7 @@ class Layer(DelayingModule):
             arguments = hidden, cu_seqlens, seqused, position_ids, self.config.hidden_size, self.rope, layout
             batch: Batch
             if plan is not None:
-                batch = self._PLANNED_BATCH(plan, *arguments)
+                batch = self._planned_batch(plan, position_ids, arguments)
             elif self.cp.size > 1:
                 batch = StripedBatch(self.cp, global_length, *arguments)
             else:
@@ -209,6 +210,18 @@ class Layer(DelayingModule):
                 self._has_checked, self._loaded, self._loaded_state = True, 0, 0
                 self._may_be_filled = False
         return batch, selection
+
+    def _planned_batch(self, plan: ContextPlan, position_ids: Tensor | None, arguments: tuple) -> Batch:
+        batch = self._PLANNED_BATCH(plan, *arguments)
+        topk, mode = self.config.index_topk or 0, INDEXER_MODES.index(self._indexer_mode)
+        batch.selecting = topk * len(INDEXER_MODES) + mode
+        is_eager = not torch.compiler.is_compiling() and not is_exporting()
+        if position_ids is not None and plan.schedule.checked_ranks.number and is_eager:
+            on_gpu = position_ids.is_cuda
+            if not (on_gpu and (self._has_seen_positions or torch.cuda.is_current_stream_capturing())):
+                self._has_seen_positions = True
+                batch.warn_of_local_positions(position_ids)
+        return batch
 
     def _read_on_mesh(self, hidden: Tensor, global_length: Any, compare: bool) -> tuple[Tensor, Layout]:
         if global_length is None:

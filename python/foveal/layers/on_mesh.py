@@ -1,9 +1,12 @@
 """Turns a layer into a tensor-parallel one whose parameters are DTensors."""
 
+import functools
 import zlib
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from foveal.delay.linear import Linear
@@ -79,7 +82,25 @@ def parallelize(layer: _Layer, device_mesh: Any, *, sequence_parallel: bool = Fa
         raise
     _compare(on, 1 + zlib.crc32(_describe(layer, bool(sequence_parallel)).encode()))
     _distribute(layer, on)
+    _watch_optimizers()
     return layer
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_refuse_replaced_weights)
+
+
+def _refuse_replaced_weights(optimizer: Optimizer, *_: Any) -> None:
+    """A replaced weight that another module still uses has a gradient, and may be stepped."""
+    if torch.compiler.is_compiling() or not _REPLACEMENTS:
+        return
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if any(w in _REPLACEMENTS and w.requires_grad and w.grad is None for w in weights):
+        raise RuntimeError(
+            "the optimizer holds weights that foveal.parallelize has replaced, so it would not train the "
+            "layer; build it after foveal.parallelize"
+        )
 
 
 def _check_layer(layer: Any) -> None:

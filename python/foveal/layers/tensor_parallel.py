@@ -43,7 +43,8 @@ def check_apart(tp: Ranks, group: Any, name: str) -> None:
     of_tp, others = map(distributed.get_process_group_ranks, (tp.group, group))
     if len({*of_tp} & {*others}) > 1:
         raise ValueError(
-            f"tp_group has the ranks {of_tp} and {name} {others}; expected them to share only this one"
+            f"the heads are divided among the ranks {of_tp}, by tp_group or foveal.parallelize, and {name} "
+            f"has {others}; expected them to share only this one"
         )
 
 

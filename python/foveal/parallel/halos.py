@@ -50,18 +50,20 @@ class Halo:
         """The table [size, W], given the rows [T, W] of this rank's tokens."""
         return _exchange(own, self.plan, HALO, *self._shape, self.size)
 
-    def share_blocks(self, blocks: Tensor) -> Callable[[], Tensor]:
+    def share_blocks(self, blocks: Tensor, selecting: int = 0) -> Callable[[], Tensor]:
         """Given a row for each block of the table, those of all ranks' blocks that this rank's tokens see.
 
         Block i of a document that starts at token s gets the row s // stride + i. The others are zeros.
+        With an indexer's keys, `selecting` stands for its settings, on which the ranks must agree.
         """
         rows, _, stride = self._shape
-        return _exchange(blocks, self.plan, BLOCKS, *self._shape, rows * self.plan.length // stride)
+        size = rows * self.plan.length // stride
+        return _exchange(blocks, self.plan, BLOCKS, *self._shape, size, selecting=selecting)
 
 
-def share_tokens(plan: ContextPlan, rows: int, own: Tensor) -> Callable[[], Tensor]:
+def share_tokens(plan: ContextPlan, rows: int, own: Tensor, selecting: int = 0) -> Callable[[], Tensor]:
     """`Halo.share_blocks` for blocks of one token, given the rows [T, W] of this rank's."""
-    return _exchange(own, plan, TOKENS, rows, 1, 1, rows * plan.length)
+    return _exchange(own, plan, TOKENS, rows, 1, 1, rows * plan.length, selecting=selecting)
 
 
 class _Exchange(NamedTuple):
@@ -77,11 +79,12 @@ class _Exchange(NamedTuple):
     width: int
     budget: int | None
     differentiates: bool
+    selecting: int
 
 
-def _exchange(x: Tensor, plan: ContextPlan, *table: Any) -> Callable[[], Tensor]:
+def _exchange(x: Tensor, plan: ContextPlan, *table: Any, selecting: int = 0) -> Callable[[], Tensor]:
     differentiates = x.requires_grad and torch.is_grad_enabled()
-    arguments = plan.handle, *table, x.shape[0], x.shape[1], plan.given_budget, differentiates
+    arguments = plan.handle, *table, x.shape[0], x.shape[1], plan.given_budget, differentiates, selecting
     ticket = call_on_all_ranks(plan.schedule, _send, x, *arguments)
     return partial(call_on_all_ranks, plan.schedule, _receive, ticket, *arguments)
 
@@ -104,12 +107,13 @@ def _start(call: str, start: Callable[[Route, Tensor], Shipment], x: Tensor, *ar
     schedule, kind = schedule_of(exchange.plan), exchange.kind
     facts = {
         "its plan": schedule.identity,
-        "the axes before and after the tokens": (exchange.rows, exchange.width),
+        "the batch size": exchange.rows,
         "the window or the block": (exchange.reach, exchange.stride),
         "dtype and device": (x.dtype, x.device.type),
         "whether it requires a gradient": exchange.differentiates,
+        "index_topk or indexer_mode": str(exchange.selecting).encode(),
     }
-    agree(schedule.checked_ranks, f"{call} {kind}", facts)
+    agree(schedule.checked_ranks, f"{call} {kind}, {exchange.width} channels wide", facts)
     layout = planned_once(schedule, HaloLayout, exchange.rows, exchange.reach, exchange.stride, x.device)
     if exchange.budget is not None and (needed := layout.most_remote(kind)) > exchange.budget:
         raise ValueError(
@@ -174,7 +178,7 @@ _tables = collective(
 )
 _SCHEMA = (
     f"(Tensor x, Tensor plan, str kind, {_SHAPE}, SymInt own_size, SymInt width, SymInt? budget, "
-    "bool differentiates) -> Tensor"
+    "bool differentiates, SymInt selecting) -> Tensor"
 )
 _send = collective("send_rows", _SCHEMA, partial(_start, "the exchange of", Route.fetch), _ticket)
 _receive = collective("receive_rows", _SCHEMA, _run_receive, _table)

@@ -33,7 +33,8 @@ class HaloBatch(PlannedBatch):
         return self._pools[0].share_blocks(entries)
 
     def send_index_keys(self, keys: Tensor) -> Arrival:
-        return self.send_entries(keys)
+        assert self._pools is not None
+        return self._pools[0].share_blocks(keys, self.selecting)
 
     def entry_ranges(self, ratio: int) -> core.Keys:
         first = self.starts // ratio

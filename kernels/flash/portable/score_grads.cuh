@@ -74,20 +74,22 @@ __global__ __launch_bounds__(kScoreGradThreads) void score_sums(
   sums.write(params, walk.first);
 }
 
-/// Finds `VariantInputs::lse_remainders`, which are 0 at first, from each row's sum of P.
-template <class Element, class Score, class Mod>
-__global__ __launch_bounds__(kScoreGradThreads) void find_lse_remainders(
-    const __grid_constant__ ScoreSumParams params) {
-  using namespace score_grads;
-  using Rows = SumPolicy<Score, Mod, false, 1>;
-  const int queries = params.visible.queries;
-  const auto walk = Rows::walk(params, blockIdx.x);
-  const Place first = walk.first;
-  const auto stats = [&](int query) -> auto& {
-    return stats_of(params, first.batch, first.head, smaller(query, queries - 1));
-  };
-  if (!stats(first.row).has_large_lse && !stats(first.row + kQueryTileRows).has_large_lse) return;
+__device__ inline auto& stats_of_query(const ScoreSumParams& params, const score_grads::Place& first,
+                                       int query) {
+  return score_grads::stats_of(params, first.batch, first.head, smaller(query, params.visible.queries - 1));
+}
 
+/// Whether any row of the walk that begins at `first` can have a remainder.
+__device__ inline bool has_large_lse(const ScoreSumParams& params, const score_grads::Place& first) {
+  return stats_of_query(params, first, first.row).has_large_lse ||
+         stats_of_query(params, first, first.row + kQueryTileRows).has_large_lse;
+}
+
+template <class Element, class Rows>
+__device__ void write_lse_remainders(const ScoreSumParams& params, const typename Rows::Tiles& walk) {
+  using namespace score_grads;
+  const int queries = params.visible.queries;
+  const Place first = walk.first;
   float sums[2] = {};
   for_each_tile<Element, Rows>(params, walk, [&](const auto& terms) {
     terms.for_each_pair([&](int i, const auto&, float weight, float) { sums[Scores::half_of(i)] += weight; });
@@ -99,12 +101,31 @@ __global__ __launch_bounds__(kScoreGradThreads) void find_lse_remainders(
     const int query = first.row + own_row() + 8 * half;
     if (query >= queries || lane_index() % 4 != 0) continue;
     // More than rounding explains is no error: a sink, or the keys of another call, have the rest.
-    const float lse = stats(query).lse[query % kQueryTileRows];
-    if (stats(query).has_large_lse && is_finite(lse) && is_finite(log_sum) &&
+    const auto& stats = stats_of_query(params, first, query);
+    const float lse = stats.lse[query % kQueryTileRows];
+    if (stats.has_large_lse && is_finite(lse) && is_finite(log_sum) &&
         fabsf(log_sum) <= fabsf(lse) * 0x1p-23f)
       params.variant
           .lse_remainders[(i64{first.batch} * params.variant.heads + first.head) * queries + query] =
           log_sum * kLog2E;
+  }
+}
+
+/// Finds `VariantInputs::lse_remainders`, which are 0 at first, from each row's sum of P. `Rows` is a
+/// SumPolicy whose rows are queries.
+template <class Element, class Rows>
+__global__ __launch_bounds__(kScoreGradThreads,
+                             1) void find_lse_remainders(const __grid_constant__ ScoreSumParams params) {
+  // Few calls have any, so the threads first look at the block's items side by side.
+  const u32 items = params.items;
+  bool has_any = false;
+  for (u32 item = blockIdx.x + threadIdx.x * gridDim.x; item < items; item += kScoreGradThreads * gridDim.x)
+    has_any |= has_large_lse(params, Rows::walk(params, item).first);
+  if (!__syncthreads_or(has_any)) return;
+
+  for (u32 item = blockIdx.x; item < items; item += gridDim.x) {
+    const auto walk = Rows::walk(params, item);
+    if (has_large_lse(params, walk.first)) write_lse_remainders<Element, Rows>(params, walk);
   }
 }
 

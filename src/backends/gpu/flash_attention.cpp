@@ -166,7 +166,7 @@ class Backward {
         key_items_(checked_items(std::int64_t{layout_.sequences().key_tiles} * key_heads_ * parts_)),
         mask_(context, inputs_, layout_.sequences(), plan_.tile_keys,
               must_finish() && !problem.deterministic ? Pass::kBackward : Pass::kOrderedBackward),
-        score_grads_(context, problem) {
+        score_grads_(context, problem, plan.score_sums) {
     stats_ = scratch({query_items_, sizeof(QueryTileStats)}, DType::kUInt8);
     tickets_ = scratch({std::ssize(plan_.passes) + 1}, DType::kInt32);
     if (plan_.query_pass)
@@ -186,11 +186,10 @@ class Backward {
     layout_.plan_packed(context_, tickets_.data_as<int>());
     mask_.prepare(layout_.sequences());
     prepare();
-    score_grads_.find_lse_remainders(stats_.data_as<QueryTileStats>());
+    score_grads_.find_lse_remainders(stats_.data_as<QueryTileStats>(), target_.persistent_blocks());
     run_passes();
     if (plan_.query_pass) run_query_pass(*plan_.query_pass, *query_pass_mask_);
-    score_grads_.run(stats_.data_as<QueryTileStats>(), plan_.score_sums, plan_.make_input,
-                     target_.persistent_blocks());
+    score_grads_.run(stats_.data_as<QueryTileStats>(), plan_.make_input, target_.persistent_blocks());
     if (parts_ > 1) {
       add_parts(dk_parts_, problem_.dk);
       add_parts(dv_parts_, problem_.dv);

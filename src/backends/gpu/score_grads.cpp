@@ -94,11 +94,13 @@ ScoreSumParams<Input> with_operands(const ScoreGradParams& common,
 
 }  // namespace
 
-ScoreGrads::ScoreGrads(const Context& context, const ops::FlashAttentionGradProblem& problem)
-    : context_(context), problem_(problem) {
+ScoreGrads::ScoreGrads(const Context& context, const ops::FlashAttentionGradProblem& problem,
+                       const ScoreSumKernel& kernel)
+    : context_(context), problem_(problem), kernel_(kernel) {
   if (const TensorView& lse = problem.forward.lse; is_unscaled(problem.forward)) {
     lse_remainders_ = runtime::allocate_scratch(context, lse.shape(), DType::kFloat32, lse.device());
-    tickets_ = runtime::allocate_scratch(context, {kMostLaunches}, DType::kInt32, lse.device());
+    if (kernel.is_persistent)
+      tickets_ = runtime::allocate_scratch(context, {kMostLaunches}, DType::kInt32, lse.device());
   }
   if (const auto& bias = problem.score_inputs.bias_by_pair) {
     Dims shape = bias->shape();
@@ -130,7 +132,7 @@ ScoreGradParams ScoreGrads::params_of(const QueryTileStats* stats) const {
           .value_dim = size(inputs.v, 3)};
 }
 
-void ScoreGrads::find_lse_remainders(const QueryTileStats* stats) const {
+void ScoreGrads::find_lse_remainders(const QueryTileStats* stats, int persistent_blocks) const {
   const ops::FlashAttentionProblem& inputs = problem_.forward;
   if (!is_unscaled(inputs)) return;
   runtime::fill(context_, lse_remainders_, 0);
@@ -139,35 +141,37 @@ void ScoreGrads::find_lse_remainders(const QueryTileStats* stats) const {
                                 [](const TensorView& tensor, bool, int) { return head_tensor(tensor); });
   const std::string kernel =
       instantiate("foveal::portable::find_lse_remainders", inputs.q.dtype(),
-                  FlashVariant(problem_, 1).score_policy(/*with_score_mod=*/false), score_mod_of(inputs));
+                  policy_of(problem_, "SumPolicy", false, Named{"by_key", false}, Named{"blocks", 1}));
   runtime::launch(context_, inputs.q.device(), {kPortableScoreSums.header, kernel},
-                  {params.items, kScoreGradThreads, kScoreGradSharedBytes}, &params);
+                  {std::min(params.items, persistent_blocks), kScoreGradThreads, kScoreGradSharedBytes},
+                  &params);
 }
 
 template <class Input>
-void ScoreGrads::run(const QueryTileStats* stats, const ScoreSumKernel& kernel, MakeInput<Input> make_input,
-                     int persistent_blocks) const {
+void ScoreGrads::run(const QueryTileStats* stats, MakeInput<Input> make_input, int persistent_blocks) const {
   const ops::FlashAttentionProblem& inputs = problem_.forward;
   if (!is_unscaled(inputs)) return;
   const ops::ScoreInputGrads& grads = problem_.score_inputs;
   ScoreGradParams params = params_of(stats);
   int launches = 0;
   const auto launch = [&](const Sums& sums) {
-    if (kernel.is_persistent && launches == 0) runtime::fill(context_, tickets_, 0);
     ScoreSumParams<Input> all = with_operands(params, problem_, sums, make_input);
-    all.ticket = tickets_.data_as<int>() + launches++;
+    int blocks = all.items;
+    if (kernel_.is_persistent) {
+      if (launches == 0) runtime::fill(context_, tickets_, 0);
+      all.ticket = tickets_.data_as<int>() + launches++;
+      blocks = std::min(blocks, persistent_blocks);
+    }
     runtime::launch(context_, inputs.q.device(),
-                    {kernel.header, instantiate(kernel.name, inputs.q.dtype(), sums.policy)},
-                    {kernel.is_persistent ? std::min(all.items, persistent_blocks) : all.items,
-                     kernel.threads, kernel.shared_bytes},
-                    &all);
+                    {kernel_.header, instantiate(kernel_.name, inputs.q.dtype(), sums.policy)},
+                    {blocks, kernel_.threads, kernel_.shared_bytes}, &all);
   };
   if (const auto& bias = grads.bias_by_pair) {
     const TensorView& sums = bias_parts_ ? *bias_parts_ : *bias;
     params.bias = sums.data();
     params.bias_batches = size(sums, 0);
     params.bias_heads = size(sums, 1);
-    launch(by_pair(problem_, kernel, sums));
+    launch(by_pair(problem_, kernel_, sums));
     if (bias_parts_)
       runtime::sum_last_axis(context_, sums.transpose(0, 3), bias->transpose(0, 3).select(-1, 0));
   }
@@ -200,7 +204,7 @@ void ScoreGrads::run(const QueryTileStats* stats, const ScoreSumKernel& kernel, 
   }
 }
 
-template void ScoreGrads::run(const QueryTileStats*, const ScoreSumKernel&, MakeInput<TensorMap>, int) const;
-template void ScoreGrads::run(const QueryTileStats*, const ScoreSumKernel&, MakeInput<HeadTensor>, int) const;
+template void ScoreGrads::run(const QueryTileStats*, MakeInput<TensorMap>, int) const;
+template void ScoreGrads::run(const QueryTileStats*, MakeInput<HeadTensor>, int) const;
 
 }  // namespace foveal::gpu

@@ -29,24 +29,25 @@ inline constexpr ScoreSumKernel kPortableScoreSums = {.header = "flash/portable/
 class ScoreGrads {
  public:
   /// Takes the scratch.
-  ScoreGrads(const Context& context, const ops::FlashAttentionGradProblem& problem);
+  ScoreGrads(const Context& context, const ops::FlashAttentionGradProblem& problem,
+             const ScoreSumKernel& kernel);
 
   /// The backward's, which are complete after `find_lse_remainders`.
   VariantInputs variant_inputs() const;
 
   /// These two need the statistics of `flash_prepare`. The second makes the problem's `score_inputs`.
-  void find_lse_remainders(const QueryTileStats* stats) const;
+  void find_lse_remainders(const QueryTileStats* stats, int persistent_blocks) const;
   template <class Input>
-  void run(const QueryTileStats* stats, const ScoreSumKernel& kernel, MakeInput<Input> make_input,
-           int persistent_blocks) const;
+  void run(const QueryTileStats* stats, MakeInput<Input> make_input, int persistent_blocks) const;
 
  private:
   ScoreGradParams params_of(const QueryTileStats* stats) const;
 
   const Context& context_;
   const ops::FlashAttentionGradProblem& problem_;
+  const ScoreSumKernel& kernel_;
   Tensor lse_remainders_;
-  Tensor tickets_;
+  Tensor tickets_;  // for a persistent kernel
   std::optional<Tensor> bias_parts_;
   Tensor table_bounds_;
   Tensor table_units_;

@@ -136,13 +136,17 @@ class Summer {
     shared_.rotated_filled.wait(0);
     if (warpgroup_ == 1) named_arrive(kTurnBarrier, kComputeThreads);
     for (int head = 0; head < params_.heads; ++head) {
-      const float lse[2] = {Summand::prepare(next_lse[0]), Summand::prepare(next_lse[1])};
-      next_lse[0] = read_lse(head + 1, 0);
-      next_lse[1] = read_lse(head + 1, 1);
+      const u32 first_use = head * kPlan.panels_per_head();
+      float lse[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         Accumulator<kRows> dots;
-        multiply(dots, head * kPlan.panels_per_head(), half);
+        start_dots(dots, first_use, half);
+        for (int row = 0; row < 2 && half == 0; ++row) {
+          lse[row] = Summand::prepare(next_lse[row]);
+          next_lse[row] = read_lse(head + 1, row);
+        }
+        finish_dots(dots, first_use, half);
         add(sums_[half], dots, lse);
         pin(sums_[half]);
       }
@@ -182,17 +186,15 @@ class Summer {
                  smaller(head, params_.heads - 1) * params_.lse_head_stride);
   }
 
-  __device__ __forceinline__ void multiply(Accumulator<kRows>& dots, u32 first_use, int half) {
+  /// Each panel is awaited while the one before is multiplied.
+  __device__ __forceinline__ void start_dots(Accumulator<kRows>& dots, u32 first_use, int half) {
     const u32 key_use = first_use + shared_.key_use(half);
     const u32 query_use = first_use + shared_.kQueryUse;
 #pragma unroll
     for (int panel = 0; panel < kQueryPanels; ++panel) {
       if (panel < kPlan.plain_panels) shared_.ring.wait_filled(key_use + panel);
       if (half == 0) shared_.ring.wait_filled(query_use + panel);
-    }
-    named_sync(kTurnBarrier + warpgroup_, kComputeThreads);
-#pragma unroll
-    for (int panel = 0; panel < kQueryPanels; ++panel) {
+      if (panel == 0) named_sync(kTurnBarrier + warpgroup_, kComputeThreads);
       const Panel& keys = panel < kPlan.plain_panels ? shared_.panel(key_use + panel)
                                                      : shared_.rotated_keys(half, panel - kPlan.plain_panels);
       start_product<Element, kPanelColumns>(
@@ -200,12 +202,20 @@ class Summer {
           panel == 0 ? Sum::kReplace : Sum::kAdd);
     }
     named_arrive(kTurnBarrier + 1 - warpgroup_, kComputeThreads);
-    wait_products<0>(dots);
-#pragma unroll
-    for (int panel = 0; panel < kQueryPanels; ++panel) {
-      if (panel < kPlan.plain_panels) shared_.ring.release(key_use + panel);
-      if (half == 1) shared_.ring.release(query_use + panel);
+  }
+
+  /// Each panel from `kPanel` on is released while the next is multiplied.
+  template <int kPanel = 0>
+  __device__ __forceinline__ void finish_dots(Accumulator<kRows>& dots, u32 first_use, int half) {
+    constexpr int kLater = kQueryPanels - 1 - kPanel;
+    if constexpr (kLater > 0) {
+      wait_products<kLater>();
+    } else {
+      wait_products<0>(dots);
     }
+    if (kPanel < kPlan.plain_panels) shared_.ring.release(first_use + shared_.key_use(half) + kPanel);
+    if (half == 1) shared_.ring.release(first_use + shared_.kQueryUse + kPanel);
+    if constexpr (kLater > 0) finish_dots<kPanel + 1>(dots, first_use, half);
   }
 
   /// Each warp writes the selected pairs of its own 16 queries.

@@ -22,6 +22,11 @@ __device__ inline void copy_word(u32 to, const void* from, bool exists) {
       : "memory");
 }
 
+/// Copies 8 bytes that exist.
+__device__ inline void copy_two_words(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
+}
+
 /// Closes a group of this thread's copies.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -170,6 +170,48 @@ def test_sparse_loss_around_tile_edges(device, slots, deterministic):
     loss(device, 11, 300, slots=slots, widths=SMALL, deterministic=deterministic).check()
 
 
+@both_orders
+@pytest.mark.parametrize("index_shape", [(5, 32), (64, 128)], ids=variant_id)
+def test_lists_of_every_order_and_density(device, index_shape, deterministic):
+    """Hopper sums the keys' gradient in tiles for dense, ascending lists, and scatters it for others."""
+    indices = torch.rand(140, 700).topk(400).indices.sort().values
+    indices[::7, 270:] = -1  # a shorter span
+    indices[1::11] = indices[1::11].flip(1)
+    indices[2::13, 100] = indices[2::13, 99]
+    indices[3::17, 120] = -1
+    indices[4::19] = indices[4::19].where(torch.arange(400) % 50 == 0, 700).sort().values  # too few keys
+    indices[5::23] = -1
+    settings = {"widths": SMALL, "dtype": BF16, "deterministic": deterministic}
+    loss(device, 140, 700, index_shape, indices=int32(indices, device), **settings).check()
+
+
+@pytest.mark.parametrize("index_shape", [(1, 8), (33, 40), (9, 72), (63, 96), (7, 104)], ids=variant_id)
+def test_long_ranges_by_heads_and_widths(device, index_shape):
+    loss(device, 6, 450, index_shape, heads=1, widths=SMALL, dtype=BF16).check()
+
+
+@both_forms
+def test_padding_between_long_documents_may_hold_nan(device, slots):
+    """It shares its tiles of queries and of keys with both."""
+    starts, ends = foveal.causal_ranges(int32([0, 290, 530], device), 540, seqused=int32([270, 240], device))
+    keys = {"starts": starts, "ends": ends}
+    if slots:
+        keys = {"indices": topk(device, 540, 540, 200, **keys).forward()}
+    case = loss(device, 540, 540, heads=1, widths=SMALL, dtype=BF16, deterministic=True, **keys)
+    expected = case.check()
+    assert_zero(**{name: result[ends == 0] for name, result in expected.items()})
+    for tensor in (*case.inputs.values(), case.options["q"], case.options["kv"], case.upstream["loss"]):
+        tensor[ends == 0] = NAN
+    assert_identical(case.run(), expected)
+
+
+def test_short_ranges_that_lie_far_apart(device):
+    """They have more tiles of keys between them than there are CTAs for them."""
+    keys = 600_000 if device == "cuda" else 20_000
+    starts = int32(torch.linspace(0, keys - 300, 9).long(), device)
+    loss(device, 9, keys, heads=1, widths=SMALL, dtype=BF16, starts=starts, ends=starts + 300).check()
+
+
 @both_forms
 def test_a_target_too_large_to_keep_is_recomputed(device, slots, monkeypatch):
     case = loss(device, 20, 200, slots=slots, widths=SMALL, deterministic=True)
@@ -246,8 +288,9 @@ def test_a_coefficient_of_zero_gives_zeros_and_the_target_nothing(device, slots)
 @both_forms
 @both_orders
 @pytest.mark.parametrize("value", [math.inf, NAN])
-def test_an_overflowed_gradient_propagates(device, value, slots, deterministic):
-    case = loss(device, 4, 100, slots=slots, widths=SMALL, dtype=FP16, deterministic=deterministic)
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=variant_id)
+def test_an_overflowed_gradient_propagates(device, dtype, value, slots, deterministic):
+    case = loss(device, 4, 200, slots=slots, widths=SMALL, dtype=dtype, deterministic=deterministic)
     case.upstream["loss"][2] = value
     results = case.run()
     assert [name for name in case.inputs if results[f"d{name}"].isfinite().all()] == []

@@ -57,6 +57,15 @@ CASES = {
     "loss_wide": partial(
         loss, queries=5, keys=90, slots=300, widths=(160, 128), dtype=BF16, index_shape=(16, 256)
     ),
+    "loss_ascending": lambda device, **options: loss(
+        device,
+        11,
+        900,
+        indices=int32([range(1, 900, 2)] * 11, device),
+        widths=(160, 128),
+        dtype=BF16,
+        **options,
+    ),
     "loss_dense": partial(loss, queries=9, keys=300, ranges="wild", widths=(160, 128), dtype=BF16),
 }
 

@@ -1,4 +1,4 @@
-// The gradients of the indexer's inputs, from those of its scores.
+// The gradients of the indexer's inputs, from those of its scores, for the queries without a `KeySpan`.
 //
 // A block is one warpgroup with one query. The scatter's additions in L2 set the pace, so the rest runs in
 // plain sequence, with two blocks on each SM.
@@ -88,6 +88,7 @@ __global__ __launch_bounds__(kWarpgroupThreads,
   static_assert(sizeof(Plan) <= indexer_backward_shared_bytes(kDepth));
   auto& shared = shared_plan<Plan>();
   const int query = gridDim.x - 1 - blockIdx.x;
+  if (params.spans != nullptr && params.spans[query].keys > 0) return;
   if (threadIdx.x == 0) {
     shared.q_filled.init(1);
     fence_shared_for_async();

@@ -114,8 +114,53 @@ constexpr int indexer_backward_shared_bytes(int depth) {
   return tiles + round_up(kIndexerKeys * (indexer_backward_strip(depth) + 8) * 4, 1024) + 2048;
 }
 
+/// How `indexer_query_grads` lays out a block.
+struct QueryGradsPlan {
+  static constexpr int kThreads = 2 * kWarpgroupThreads;
+  static constexpr int kStages = 5;
+
+  static constexpr int shared_bytes(int depth) { return (1 + kStages) * (tile_bytes(64, depth) + 1024); }
+};
+
+/// How `indexer_key_tiles` lays out a block.
+struct KeyTilesPlan {
+  static constexpr int kQueries = 128;
+  static constexpr int kKeys = 256;
+  static constexpr int kMaxDepth = 128;
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  /// It multiplies so many pairs of query and key in the time that scattering adds for one.
+  static constexpr int kPairsPerScatteredKey = 4;
+};
+
+/// A query sees so many `keys` from `begin` up to `end`, in ascending order. It is zero for a query that
+/// scatters.
+struct KeySpan {
+  int begin;
+  int end;
+  int keys;
+};
+
+inline constexpr int kSpanThreads = 256;
+
+/// Bit j says whether head j of a query passes the ReLU at a key.
+struct alignas(8) KeySigns {
+  u32 words[2];
+};
+
 struct IndexerBackwardParams : foveal::IndexerBackwardParams {
   TensorMap q_map;
+  KeySpan* spans;   // [query]; null if all queries scatter
+  KeySigns* signs;  // [query, column]
+  /// [query, span_tiles + 1]: where each tile of keys that a span meets begins in the query's indices, and
+  /// then where the last ends.
+  int* first_slots;
+  int span_tiles;
+  int columns;
+  int shares;         // how many CTAs share the work of one block of queries
+  int enough_pieces;  // of that work, to fill the GPU
+
+  constexpr int* first_slots_of(int query) const { return first_slots + i64{query} * (span_tiles + 1); }
+  constexpr KeySigns* signs_of(int query) const { return signs + i64{query} * columns; }
 };
 
 }  // namespace foveal::hopper

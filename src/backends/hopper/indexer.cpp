@@ -29,6 +29,47 @@ SumExpandedPlan expanded_plan(std::int64_t plain, std::int64_t rotated) {
           ceil_div(static_cast<int>(rotated), kPanelColumns)};
 }
 
+/// In fp16 each query's G has a scale of its own, so the products of several cannot share their sums.
+bool can_tile_keys(const TensorView& q) {
+  return q.dtype() == DType::kBFloat16 && size(q, 2) <= KeyTilesPlan::kMaxDepth;
+}
+
+/// Writes `params.spans`, and makes all gradients of the queries that get one.
+void differentiate_spans(const Context& context, IndexerBackwardParams& params, const TensorView& q,
+                         bool deterministic) {
+  using Plan = KeyTilesPlan;
+  // It does not count the SMs, since the pieces decide how the sums are rounded.
+  constexpr int kEnoughPieces = 256;
+  // Few enough CTAs that those without keys cost little, as in a batch of short documents.
+  constexpr int kUsualShares = 32;
+  const VisibleKeys& visible = params.visible;
+  const int query_blocks = ceil_div(size(q, 0), Plan::kQueries);
+  params.enough_pieces = ceil_div(kEnoughPieces, query_blocks);
+  params.shares = std::clamp(ceil_div(visible.keys, Plan::kKeys), params.enough_pieces,
+                             std::max(kUsualShares, 2 * params.enough_pieces));
+  params.columns = visible.indices != nullptr ? visible.slots : visible.keys;
+  const Tensor signs = runtime::allocate_scratch(context, {q.size(0), params.columns, sizeof(KeySigns)},
+                                                 DType::kUInt8, q.device());
+  params.signs = signs.data_as<KeySigns>();
+  params.span_tiles =
+      static_cast<int>(ceil_div<i64>(i64{Plan::kPairsPerScatteredKey} * visible.slots, Plan::kKeys));
+  const Tensor first_slots =
+      runtime::allocate_scratch(context, {q.size(0), params.span_tiles + 1}, DType::kInt32, q.device());
+  params.first_slots = first_slots.data_as<int>();
+
+  runtime::launch(context, q.device(), {"indexer/hopper/spans.cuh", "foveal::hopper::indexer_spans"},
+                  {ceil_div(size(q, 0), kSpanThreads / 32), kSpanThreads}, &params);
+  const int depth = indexer_backward_depth(size(q, 2));
+  runtime::launch(context, q.device(),
+                  {"indexer/hopper/query_grads.cuh",
+                   instantiate("foveal::hopper::indexer_query_grads", q.dtype(), Named{"depth", depth})},
+                  {q.size(0), QueryGradsPlan::kThreads, QueryGradsPlan::shared_bytes(depth)}, &params);
+  const std::string name = instantiate("foveal::hopper::indexer_key_tiles", q.dtype(), Named{"depth", depth},
+                                       Named{"deterministic", deterministic});
+  runtime::launch(context, q.device(), {"indexer/hopper/key_tiles.cuh", name},
+                  {std::int64_t{query_blocks} * params.shares, Plan::kThreads, kMaxSharedBytes}, &params);
+}
+
 }  // namespace
 
 bool has_expanded_target(std::int64_t plain, std::int64_t rotated) {
@@ -136,10 +177,17 @@ gpu::IndexerBackwardPlan plan_indexer_backward(const Target& /*target*/,
   const int depth = indexer_backward_depth(size(index_q, 2));
   const std::string name = instantiate("foveal::hopper::indexer_backward", index_q.dtype(),
                                        Named{"depth", depth}, Named{"deterministic", problem.deterministic});
-  const auto start = [](const Context& context, const runtime::Launch& launch,
-                        const foveal::IndexerBackwardParams& params, const TensorView& q) {
-    const IndexerBackwardParams with_map{params, query_map(q, 1, kIndexerHeads)};
-    runtime::launch(context, q.device(), launch, &with_map);
+  const auto start = [deterministic = problem.deterministic](
+                         const Context& context, const runtime::Launch& launch,
+                         const foveal::IndexerBackwardParams& shared, const TensorView& q) {
+    IndexerBackwardParams params{shared, query_map(q, 1, kIndexerHeads)};
+    Tensor spans;
+    if (can_tile_keys(q)) {
+      spans = runtime::allocate_scratch(context, {q.size(0), sizeof(KeySpan)}, DType::kUInt8, q.device());
+      params.spans = spans.data_as<KeySpan>();
+      differentiate_spans(context, params, q, deterministic);
+    }
+    runtime::launch(context, q.device(), launch, &params);
   };
   return {{{"indexer/hopper/backward.cuh", name},
            {index_q.size(0), kIndexerBackwardThreads, indexer_backward_shared_bytes(depth)}},

@@ -12,14 +12,22 @@ template <class Element, int kPack>
 struct PackAccess {
   using Stored = u16;
 
+  static Pack<kPack> unpack(uint4 words) {
+    const float2 a = Element::unpack(words.x), b = Element::unpack(words.y);
+    const float2 c = Element::unpack(words.z), d = Element::unpack(words.w);
+    return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+  }
+
+  static uint4 pack(const Pack<kPack>& values) {
+    const auto pair = [&](int i) { return Element::pack(values[i], values[i + 1]); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
   static Pack<kPack> load(const u16* from) {
     if constexpr (kPack == 1) {
       return {Element::unpack(*from).x};
     } else {
-      const uint4 words = *reinterpret_cast<const uint4*>(from);
-      const float2 a = Element::unpack(words.x), b = Element::unpack(words.y);
-      const float2 c = Element::unpack(words.z), d = Element::unpack(words.w);
-      return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+      return unpack(*reinterpret_cast<const uint4*>(from));
     }
   }
 
@@ -27,8 +35,7 @@ struct PackAccess {
     if constexpr (kPack == 1) {
       *to = static_cast<u16>(Element::pack(values[0], 0));
     } else {
-      const auto pair = [&](int i) { return Element::pack(values[i], values[i + 1]); };
-      *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
+      *reinterpret_cast<uint4*>(to) = pack(values);
     }
   }
 };

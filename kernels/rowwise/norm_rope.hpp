@@ -14,6 +14,10 @@ inline constexpr int kNormRopeThreads = 256;
 /// Channels move in packs of so many if every boundary within a row allows it, and otherwise one by one.
 inline constexpr int kWidePack = 8;
 
+inline constexpr int kRopeHeadsThreads = 128;
+/// The heads that each thread of `rope_heads` takes.
+inline constexpr int kRopeThreadHeads = 4;
+
 /// The rows of a tensor [T,H,W].
 struct StridedHeads {
   void* data;
@@ -52,6 +56,10 @@ struct NormRopeParams {
   int lanes;  // in a team on a GPU
 
   i64 parts() const { return ceil_div(rows, part_rows); }
+  /// For each token, in `rope_heads`.
+  i64 token_blocks() const {
+    return ceil_div<i64>(ceil_div(heads, kRopeThreadHeads) * i64{width / kWidePack}, kRopeHeadsThreads);
+  }
   bool is_padding(i64 token) const { return mask != nullptr && mask[token] == 0; }
   bool has_wide_packs() const {
     return (width | norm_width | rope_start | (interleaved ? 2 * rope_pairs : rope_pairs)) % kWidePack == 0;
@@ -86,8 +94,8 @@ class NormRopeRow {
     for_each_pack(params_.width, [&](int column) {
       const int partner = partner_of(column);
       if (partner < column) return;
-      const Values own = turned(normed, column, params_.direction);
-      if (partner != column) y(partner, turned(normed, partner, params_.direction));
+      const Values own = turned(normed, column, turn_at(column, params_.direction));
+      if (partner != column) y(partner, turned(normed, partner, turn_at(partner, params_.direction)));
       y(column, own);
     });
   }
@@ -95,7 +103,7 @@ class NormRopeRow {
   template <class Read, class ReadGrad, class Store>
   void backward(const Read& x, const ReadGrad& dy, const Store& dx, i64 part) {
     measure(x);
-    const auto dnormed = [&](int column) { return turned(dy, column, -params_.direction); };
+    const auto dnormed = [&](int column) { return turned(dy, column, turn_at(column, -params_.direction)); };
 
     // The means of the gradient g of the standardised row u, and of g·u.
     float level = 0;
@@ -124,6 +132,59 @@ class NormRopeRow {
       }
       dx(column, grads);
     });
+  }
+
+  /// Where the channels lie that those at `column` are paired with: in the same pack, if nowhere else.
+  int partner_of(int column) const {
+    if (!is_rotated(column) || (params_.interleaved && kPack > 1)) return column;
+    const int offset = column - params_.rope_start;
+    if (params_.interleaved) return params_.rope_start + (offset ^ 1);
+    return offset < params_.rope_pairs ? column + params_.rope_pairs : column - params_.rope_pairs;
+  }
+
+  /// The factors on the channels of a rotated pack, and on their partners.
+  struct Turn {
+    Values cosines;
+    Values sines;
+  };
+
+  Turn turn_at(int column, float direction) const {
+    Turn turn{};
+    if (!is_rotated(column)) return turn;
+    const int partner = partner_of(column);
+    const int offset = smaller(column, partner) - params_.rope_start;
+    const auto read = [&](const float* first, int channels_per_angle) {
+      for (int i = 0; i < kPack; ++i) {
+        const float* cosine = first + i / channels_per_angle;
+        const bool is_first = partner == column ? i % 2 == 0 : column < partner;
+        turn.cosines[i] = *cosine;
+        turn.sines[i] = cosine[params_.rope_pairs] * (is_first ? -direction : direction);
+      }
+    };
+    if (params_.interleaved) {
+      read(cosines_ + offset / 2, 2);
+    } else {
+      read(cosines_ + offset, 1);
+    }
+    return turn;
+  }
+
+  /// The pack at `column` of the rotated and scaled row.
+  template <class Read>
+  Values turned(const Read& row, int column, const Turn& turn) const {
+    Values values = row(column);
+    if (is_rotated(column)) {
+      const int partner = partner_of(column);
+      Values others;
+      if (partner == column) {
+        for (int i = 0; i < kPack; ++i) others[i] = values[(i ^ 1) % kPack];
+      } else {
+        others = row(partner);
+      }
+      for (int i = 0; i < kPack; ++i) values[i] = values[i] * turn.cosines[i] + others[i] * turn.sines[i];
+    }
+    for (int i = 0; i < kPack; ++i) values[i] *= params_.scale;
+    return values;
   }
 
  private:
@@ -175,38 +236,6 @@ class NormRopeRow {
 
   bool is_rotated(int column) const {
     return params_.rope_start <= column && column < params_.rope_start + 2 * params_.rope_pairs;
-  }
-
-  // Where the channels lie that those at `column` are paired with: in the same pack, if nowhere else.
-  int partner_of(int column) const {
-    if (!is_rotated(column) || (params_.interleaved && kPack > 1)) return column;
-    const int offset = column - params_.rope_start;
-    if (params_.interleaved) return params_.rope_start + (offset ^ 1);
-    return offset < params_.rope_pairs ? column + params_.rope_pairs : column - params_.rope_pairs;
-  }
-
-  // The pack at `column` of the rotated and scaled row.
-  template <class Read>
-  Values turned(const Read& row, int column, float direction) const {
-    Values values = row(column);
-    if (is_rotated(column)) {
-      const int partner = partner_of(column);
-      const int offset = smaller(column, partner) - params_.rope_start;
-      Values others;
-      if (partner == column) {
-        for (int i = 0; i < kPack; ++i) others[i] = values[(i ^ 1) % kPack];
-      } else {
-        others = row(partner);
-      }
-      for (int i = 0; i < kPack; ++i) {
-        const float* cosine = cosines_ + (params_.interleaved ? offset / 2 + i / 2 : offset + i);
-        const bool is_first = partner == column ? i % 2 == 0 : column < partner;
-        const float sine = cosine[params_.rope_pairs] * (is_first ? -direction : direction);
-        values[i] = values[i] * *cosine + others[i] * sine;
-      }
-    }
-    for (int i = 0; i < kPack; ++i) values[i] *= params_.scale;
-    return values;
   }
 
   const NormRopeParams& params_;

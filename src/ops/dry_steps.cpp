@@ -192,6 +192,7 @@ void dry_rowwise_steps(DryRun& run, DType dtype, int width) {
   };
   NormRopeParams norm{.rows = 1, .width = width, .part_rows = 1};
   plan(norm, DType::kFloat32);  // scales the indexer's weights
+  plan(NormRopeParams{.rows = 512, .heads = 512, .width = width, .part_rows = 1}, dtype);
   for (void* dy : {static_cast<void*>(nullptr), run.tensor({width}, dtype).data()}) {
     norm.dy.data = dy;
     plan(norm, dtype);

@@ -9,7 +9,7 @@ import torch
 import formulas
 import foveal
 from foveal.delay._products import matmul_into
-from foveal.ops import core
+from foveal.ops import core, rowwise
 from harness import (
     BF16,
     FP16,
@@ -169,8 +169,9 @@ def test_norm_gives_the_same_bits_in_any_layout(device, layout):
 
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_rope(device, interleaved, inverse):
-    x, dy = (random(50, 5, 192, device=device) for _ in range(2))
+@pytest.mark.parametrize("heads", [5, 23])
+def test_rope(device, heads, interleaved, inverse):
+    x, dy = (random(50, heads, 192, device=device) for _ in range(2))
     options = {
         "rotation": rotation_of(50, 64, device),
         "start": 128,
@@ -178,6 +179,20 @@ def test_rope(device, interleaved, inverse):
         "inverse": inverse,
     }
     check(partial(core.rope, **options), partial(rotate, **options), {"x": x}, {"y": dy}, x.dtype)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_gives_the_same_bits_in_place_and_for_any_number_of_heads(device, interleaved):
+    x, rotation = random(9, 35, 64, device=device), rotation_of(9, 64, device)
+    expected = torch.cat([core.rope(part, rotation, interleaved=interleaved) for part in x.split(5, 1)], 1)
+    rowwise.rope_into(x, x, rotation, interleaved)
+    assert torch.equal(x, expected)
+
+
+def test_padding_in_wide_rows_becomes_zeros(device):
+    x = random(3, 2056, device=device)
+    x[1] = torch.nan
+    assert torch.equal(core.zero_padding(x, int32([1, 0, 3], device)), x.nan_to_num())
 
 
 class Attention:

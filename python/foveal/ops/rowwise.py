@@ -36,6 +36,11 @@ def _rope_gradients(call: Arguments, _: tuple, result_grads: tuple) -> Grads:
     return [rope.given(call, x=result_grads[0], inverse=not call.inverse)]
 
 
+@operator("rope_into(y, x, rotation, interleaved) -> ()", function="norm_rope_forward")
+def rope_into(_: Arguments) -> None:
+    """`y` may be `x`."""
+
+
 @operator(f"norm_rope_forward({_NORM}) -> y", unsaved=(0,))
 def norm(call: Arguments) -> Tensor:
     return empty_like(call.x)

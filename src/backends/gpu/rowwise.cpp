@@ -23,6 +23,13 @@ RowwisePlan<Table> plan_table(const char* type, const Table& table) {
 }  // namespace
 
 RowwisePlan<NormRopeParams> plan_rowwise(const NormRopeParams& params, DType dtype) {
+  const bool fills_blocks =
+      i64{params.heads} * params.width >= kRopeHeadsThreads * kRopeThreadHeads * kWidePack / 2;
+  if (params.norm_width == 0 && params.has_wide_packs() && fills_blocks && dtype != DType::kFloat32) {
+    return {{{"rowwise/norm_rope.cuh", instantiate("foveal::rope_heads", dtype)},
+             {checked_items(params.rows / params.heads * params.token_blocks()), kRopeHeadsThreads}},
+            params};
+  }
   const int pack = params.has_wide_packs() ? kWidePack : 1;
   const auto name = [&](const auto& element) {
     return instantiate("foveal::norm_rope", element, Named{"pack", pack},

@@ -274,6 +274,11 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """A checkpoint that is not reentrant has them both in its forward and while it recomputes."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def saved_tensors_are_moved() -> bool:
     """Offloading brings a saved tensor back in a buffer of its own. Checkpointing only recomputes it."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -4,6 +4,7 @@
 
 #include "base/integer.hpp"
 #include "foveal/norm_rope.hpp"
+#include "runtime/memory.hpp"
 
 namespace foveal::layers {
 namespace {
@@ -28,7 +29,11 @@ std::int64_t chunk_size(std::int64_t queries, std::int64_t query_bytes, Device d
 
 Absorption::Absorption(const Context& context, const MlaScoreInputs& inputs, const MlaShape& shape,
                        const MlaCoreOptions& options, std::int64_t most_queries)
-    : context_(context), inputs_(inputs), shape_(shape), interleaved_(options.interleaved) {
+    : context_(context),
+      inputs_(inputs),
+      shape_(shape),
+      interleaved_(options.interleaved),
+      q_is_rotated_(options.q_is_rotated) {
   const std::int64_t query_bytes = shape.heads * shape.row_width() * size_of(shape.dtype);
   const std::int64_t size =
       chunk_size(shape.queries, query_bytes, shape.device, options.chunk_queries, most_queries);
@@ -40,7 +45,11 @@ TensorView Absorption::forward(ops::Chunk chunk, const ops::LiveFlags& live) con
   const TensorView absorbed = chunk.in(queries_);
   ops::matmul_by_token(context_, live, by_head(leading(q, shape_.plain)), inputs_.k_up,
                        by_head(leading(absorbed, shape_.latent)));
-  rotate(chunk, q, absorbed, false);
+  if (q_is_rotated_) {
+    runtime::copy(context_, trailing(q, shape_.rotated), trailing(absorbed, shape_.rotated));
+  } else {
+    rotate(chunk, q, absorbed, false);
+  }
   return absorbed;
 }
 

@@ -45,6 +45,7 @@ class Absorption {
   const MlaScoreInputs& inputs_;
   MlaShape shape_;
   bool interleaved_;
+  bool q_is_rotated_;
   Tensor queries_;
 };
 

@@ -43,11 +43,11 @@ void describe_backward(ops::Fields& fields, MlaCoreInputs& inputs, PackedSequenc
   describe_core_grads(fields, dheads, grads);
 }
 
-// The rotated queries, and each head's key and value side by side, [S,H,N+R+V]. Making them again for the
+// The rotated queries, and each head's value and key side by side, [S,H,V+N+R]. Making them again for the
 // backward costs a twentieth of the attention at 8,192 tokens, and saves most of the layer's memory.
 //
-// One product makes them all. Its weight holds `k_up`, `v_up` and between them an identity, which hands the
-// rotated channels to every head and, in the backward, sums their gradients over the heads.
+// Each head's weight holds `v_up`, `k_up` and then an identity for the rotated channels. With that, the one
+// product of the backward also sums their gradients over the heads. The forward copies them instead.
 class Expansion {
  public:
   Expansion(const Context& context, const MlaCoreInputs& inputs, const MlaShape& shape,
@@ -57,20 +57,22 @@ class Expansion {
         inputs_(inputs),
         shape_(shape),
         interleaved_(options.interleaved),
-        key_width_(shape.plain + shape.rotated),
-        width_(key_width_ + inputs.v_up.size(1)),
+        value_width_(inputs.v_up.size(1)),
+        plain_end_(value_width_ + shape.plain),
+        width_(plain_end_ + shape.rotated),
         weight_(shape.scratch(context, {shape.heads, width_, shape.row_width()})),
-        queries_(shape.scratch(context, inputs.scores.q.shape())),
+        queries_(options.q_is_rotated ? Tensor(inputs.scores.q, nullptr)
+                                      : shape.scratch(context, inputs.scores.q.shape())),
         expanded_(new_rows()) {
-    write_weight();
-    ops::matmul_by_token(context, live_, inputs.scores.kv, flat_weight().transpose(0, 1), flat(expanded_));
+    expand();
+    if (options.q_is_rotated) return;
     norm_rope_forward(context, {.x = inputs.scores.q, .rotation = inputs.scores.rotation},
                       {.rope_start = shape.plain, .interleaved = interleaved_}, queries_);
   }
 
   Tensor new_rows() const { return shape_.scratch(context_, {shape_.keys, shape_.heads, width_}); }
-  TensorView keys_in(const TensorView& rows) const { return rows.slice(2, 0, key_width_); }
-  TensorView values_in(const TensorView& rows) const { return rows.slice(2, key_width_, width_); }
+  TensorView keys_in(const TensorView& rows) const { return rows.slice(2, value_width_, width_); }
+  TensorView values_in(const TensorView& rows) const { return rows.slice(2, 0, value_width_); }
 
   FlashAttentionInputs flash_inputs(const ExpandedKeys& keys) const {
     return {queries_, keys_in(expanded_), values_in(expanded_), std::nullopt, keys.sequences, keys.selected};
@@ -78,11 +80,12 @@ class Expansion {
 
   // `grads.dq` holds the gradient of the rotated queries.
   void backward(const TensorView& dexpanded, const MlaCoreInputGrads& grads, Write dkv_write) const {
-    const TensorView drotated = grads.dq.slice(2, shape_.plain, key_width_);
+    const TensorView drotated = grads.dq.slice(2, shape_.plain, shape_.plain + shape_.rotated);
     norm_rope_forward(context_, {.x = drotated, .rotation = inputs_.scores.rotation},
                       {.interleaved = interleaved_, .inverse = true}, drotated);
+    write_identity();
     ops::matmul_by_token(context_, live_, flat(dexpanded), flat_weight(), grads.dkv, dkv_write);
-    add_weight_grad(dexpanded.slice(2, 0, shape_.plain), grads.dk_up);
+    add_weight_grad(dexpanded.slice(2, value_width_, plain_end_), grads.dk_up);
     add_weight_grad(values_in(dexpanded), grads.dv_up);
   }
 
@@ -90,25 +93,40 @@ class Expansion {
   TensorView flat(const TensorView& rows) const { return rows.view({shape_.keys, shape_.heads * width_}); }
   TensorView flat_weight() const { return weight_.view({shape_.heads * width_, shape_.row_width()}); }
 
-  void write_weight() const {
-    const TensorView of_latent = weight_.slice(2, 0, shape_.latent);
-    const TensorView block =
-        weight_.slice(1, shape_.plain, key_width_).slice(2, shape_.latent, shape_.row_width());
+  /// [H,S,C], the same for each head.
+  TensorView latent() const {
+    return inputs_.scores.kv.slice(1, 0, shape_.latent)
+        .unsqueeze(0)
+        .expand({shape_.heads, shape_.keys, shape_.latent});
+  }
+
+  void expand() const {
+    const TensorView up = weight_.slice(1, 0, plain_end_).slice(2, 0, shape_.latent);
+    runtime::copy(context_, inputs_.v_up, up.slice(1, 0, value_width_));
+    runtime::copy(context_, inputs_.scores.k_up, up.slice(1, value_width_, plain_end_));
+    ops::matmul_by_token(context_, live_, latent(), up.transpose(1, 2),
+                         by_head(expanded_.slice(2, 0, plain_end_)));
+    const TensorView rotated = inputs_.scores.kv.slice(1, shape_.latent, shape_.row_width()).unsqueeze(1);
+    runtime::copy(context_, rotated.expand({shape_.keys, shape_.heads, shape_.rotated}),
+                  expanded_.slice(2, plain_end_, width_));
+  }
+
+  /// Completes the weight that `expand` has begun.
+  void write_identity() const {
+    const TensorView last_rows = weight_.slice(1, plain_end_, width_);
+    const TensorView block = last_rows.slice(2, shape_.latent, shape_.row_width());
     const TensorView diagonal(block.data(), shape_.dtype, shape_.device, {shape_.heads, shape_.rotated},
                               {block.stride(0), block.stride(1) + 1});
-    runtime::fill(context_, weight_, 0);
+    runtime::fill(context_, weight_.slice(1, 0, plain_end_).slice(2, shape_.latent, shape_.row_width()), 0);
+    runtime::fill(context_, last_rows, 0);
     runtime::fill(context_, diagonal, 1);
-    runtime::copy(context_, inputs_.scores.k_up, of_latent.slice(1, 0, shape_.plain));
-    runtime::copy(context_, inputs_.v_up, of_latent.slice(1, key_width_, width_));
   }
 
   void add_weight_grad(const TensorView& drows, const std::optional<TensorView>& grad) const {
     if (!grad) return;
-    const TensorView latent = inputs_.scores.kv.slice(1, 0, shape_.latent).unsqueeze(0);
     ops::Staging staging(context_);
     const bool can_add = grad->dtype() == shape_.dtype || grad->dtype() == DType::kFloat32;
-    ops::add_over_tokens(context_, live_, by_head_transposed(drows),
-                         latent.expand({shape_.heads, shape_.keys, shape_.latent}),
+    ops::add_over_tokens(context_, live_, by_head_transposed(drows), latent(),
                          can_add ? *grad : staging.contiguous_update(*grad, DType::kFloat32));
     staging.write_back();
   }
@@ -118,7 +136,8 @@ class Expansion {
   const MlaCoreInputs& inputs_;
   MlaShape shape_;
   bool interleaved_;
-  std::int64_t key_width_;
+  std::int64_t value_width_;
+  std::int64_t plain_end_;
   std::int64_t width_;
   Tensor weight_;
   Tensor queries_;
@@ -153,7 +172,7 @@ void layers::attend_expanded(const Context& context, const MlaCoreInputs& inputs
   ops::Staging staging(context);
   backends::run(
       context, shape.device,
-      ops::ExpandedTargetProblem{expanded.q, staging.rows(expanded.k), shape.plain, outputs.lse,
+      ops::ExpandedTargetProblem{staging.rows(expanded.q), staging.rows(expanded.k), shape.plain, outputs.lse,
                                  target->early, staging.contiguous(keys.selected->indices, DType::kInt32),
                                  static_cast<float>(options.softmax_scale), target->head_sum});
 }

@@ -34,6 +34,7 @@ void describe_scores(Fields& fields, MlaScoreInputs& inputs, MlaCoreOptions& opt
   fields.option("softmax_scale", options.softmax_scale);
   fields.option("interleaved", options.interleaved);
   fields.option("deterministic", options.deterministic);
+  fields.option("q_is_rotated", options.q_is_rotated);
 }
 
 void describe_core_inputs(Fields& fields, MlaCoreInputs& inputs, MlaCoreOptions& options) {

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from foveal.layers.mla.route import ABSORBED, EXPANDED, MIXED, choose_route
+from foveal.ops import core
 from harness import assert_identical, int32
 from layer_cases import assert_near, full_step, make_layer, normal
 
@@ -60,6 +63,34 @@ def test_a_batch(device, expanded_tokens):
 def test_many_tiles_of_keys(gpu, heads):
     sizes = heads | {"index_topk": 300}
     assert_routes_agree(gpu, 4500, *normal(2, 4700, device=gpu), sizes)
+
+
+@pytest.mark.parametrize("expanded_tokens", [40, 100])
+@pytest.mark.parametrize("mode", ["sparse", "frozen", "warmup"])
+def test_queries_are_rotated_in_place_only_if_nothing_sees_them(device, mode, expanded_tokens, monkeypatch):
+    hidden, dout = normal(2, 100, device=device)
+    layers = [make_layer(device, expanded_tokens=expanded_tokens, deterministic=True) for _ in range(2)]
+    seen, rotations, rotate = [], [], core.rotate_in_place
+    monkeypatch.setattr(core, "rotate_in_place", lambda scores: rotations.append(1) or rotate(scores))
+    hook = layers[1].linear_q_up_proj.register_forward_hook(
+        lambda _, __, q: seen.extend([q, q.clone()]) or hook.remove()
+    )
+    for layer in layers:
+        layer.indexer_mode = mode
+    assert_identical(*(full_step(layer, hidden, dout) for layer in layers))
+    assert len(rotations) == (mode != "warmup")  # The dense loss reads them afterwards.
+    assert torch.equal(*seen)
+
+
+def test_a_checkpoint_may_recompute_the_queries_under_another_mode(device):
+    hidden, dout = normal(2, 100, device=device)
+    layer = make_layer(device, expanded_tokens=100, deterministic=True)
+    hidden.requires_grad_()
+    expected = torch.autograd.grad(layer(hidden)[0], hidden, dout)[0]
+    out, _ = checkpoint(layer, hidden, use_reentrant=False)
+    with FlopCounterMode(display=False):
+        out.backward(dout)
+    assert_identical({"dhidden": hidden.grad}, {"dhidden": expected})
 
 
 def test_a_callers_selection_keeps_its_repeats(device):

@@ -23,6 +23,9 @@ struct MlaCoreOptions {
   bool deterministic = false;
   /// How many absorbed queries exist at once; 0 leaves the choice to the library.
   std::int64_t chunk_queries = 0;
+  /// The caller has rotated `q`, which saves the expanded attention a copy of it. `dq` is still the gradient
+  /// of the queries as they were projected.
+  bool q_is_rotated = false;
 };
 
 /// All that the attention's scores depend on.

@@ -67,6 +67,12 @@ class Scores(NamedTuple):
     """[T,R], of the queries."""
     softmax_scale: float
     interleaved: bool = True
+    q_is_rotated: bool = False
+    """Set by `rotate_in_place`."""
+
+    def options(self, deterministic: bool) -> tuple[float, bool, bool, bool]:
+        """The last arguments of the attention's operators."""
+        return self.softmax_scale, self.interleaved, deterministic, self.q_is_rotated
 
 
 class Indexer(NamedTuple):
@@ -128,6 +134,15 @@ def norm(
     return rowwise.norm(x, weight, bias, rotation, mask, kind, width, eps, rope_start, interleaved)
 
 
+def rotate_in_place(scores: Scores) -> Scores:
+    """Saves the expanded attention a copy of the queries in each direction. Only the result may be used
+    afterwards, and `q` nowhere else: autograd is not told, since the attention's backward turns `dq` back."""
+    # A new version would make autograd rebuild the backward of the view q, with a copy of its gradient.
+    rotated = scores.q.data[..., scores.k_up.shape[1] :]
+    rowwise.rope_into(rotated, rotated, scores.rotation, scores.interleaved)
+    return scores._replace(q_is_rotated=True)
+
+
 def absorbed_attention(
     scores: Scores, v_up: Tensor, keys: Keys, *, deterministic: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -138,7 +153,7 @@ def absorbed_attention(
     """
     q, kv, k_up, v_up = autocast(scores.q, scores.kv, scores.k_up, v_up)
     heads, lse, _ = mla_core.absorbed(
-        q, kv, k_up, scores.rotation, v_up, *keys, scores.softmax_scale, scores.interleaved, deterministic
+        q, kv, k_up, scores.rotation, v_up, *keys, *scores.options(deterministic)
     )
     return heads, lse.detach()
 
@@ -152,15 +167,7 @@ def expanded_attention(
     """
     q, kv, k_up, v_up = autocast(scores.q, scores.kv, scores.k_up, v_up)
     heads, lse = mla_core.expanded(
-        q,
-        kv,
-        k_up,
-        scores.rotation,
-        v_up,
-        *sequences,
-        scores.softmax_scale,
-        scores.interleaved,
-        deterministic,
+        q, kv, k_up, scores.rotation, v_up, *sequences, *scores.options(deterministic)
     )
     return heads, lse.detach()
 
@@ -174,9 +181,7 @@ def mixed_attention(
     """
     q, kv, k_up, v_up = autocast(scores.q, scores.kv, scores.k_up, v_up)
     keys = indices, *early.sequences, early.tokens, early.longest
-    heads, lse, _ = mla_core.mixed(
-        q, kv, k_up, scores.rotation, v_up, *keys, scores.softmax_scale, scores.interleaved, deterministic
-    )
+    heads, lse, _ = mla_core.mixed(q, kv, k_up, scores.rotation, v_up, *keys, *scores.options(deterministic))
     return heads, lse.detach()
 
 
@@ -189,7 +194,7 @@ def attention_and_target(
     """
     q, kv, k_up, v_up = autocast(scores.q, scores.kv, scores.k_up, v_up)
     operands = q, kv, k_up, scores.rotation, v_up, indices
-    options = scores.softmax_scale, scores.interleaved, deterministic
+    options = scores.options(deterministic)
     if early is None:
         results = mla_core.absorbed_with_target(*operands, None, None, *options)
     else:
@@ -204,9 +209,7 @@ def mla_indexer_target(scores: Scores, lse: Tensor, keys: Keys) -> Tensor:
 
     It has no gradient.
     """
-    return mla_core.indexer_target(
-        *_detached(scores), lse, *keys, scores.softmax_scale, scores.interleaved, False
-    )
+    return mla_core.indexer_target(*_detached(scores), lse, *keys, *scores.options(False))
 
 
 def select_with_scores(indexer: Indexer, keys: Keys, topk: int) -> tuple[Tensor, Tensor]:
@@ -248,6 +251,7 @@ def indexer_loss(
         scores.interleaved,
         deterministic,
         indexer.relu,
+        scores.q_is_rotated,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from foveal.delay.linear import project
+from foveal.delay.linear import Linear, project
 from foveal.layers import tensor_parallel
 from foveal.layers.batch import Batch
 from foveal.layers.mla.config import MLAConfig
@@ -15,6 +15,10 @@ from foveal.layers.mla.route import EXPANDED, MIXED, choose_route
 from foveal.layers.steps import IndexerCall, has_losses, quantized, reduced_loss, rms_norm, run_indexer
 from foveal.ops import core
 from foveal.parallel.ranks import ALONE, Ranks
+from foveal.torch_internals import has_global_hooks, has_hooks, has_saved_tensor_hooks, is_intercepted
+
+# Rotating a token's query in place costs about this fraction of copying it for the forward and the backward.
+_ROTATION_COST = 0.2
 
 
 class Selector(Protocol):
@@ -82,6 +86,7 @@ def mla_steps(
     dense = indexer_mode == "warmup" or (config.index_topk is None and selection is None)
     if not dense and selection is None and weights.indexer is None:
         raise ValueError("indices is None, but this layer shares the selection of an earlier one")
+    is_unwatched = _is_unwatched(weights.q_up, batch)  # A hook may remove itself when it runs.
     selects = selection is None and (select or not dense)
 
     query_latent, scores = _project(weights, batch, config, tp)
@@ -93,13 +98,17 @@ def mla_steps(
         may_repeat = False
     keys = batch.causal if dense else core.Keys(selection)
     v_up, lse, target = weights.kv_up[1], None, None
+    owns_q = is_unwatched and type(scores.q) is Tensor
     if keys.indices is not None and has_sparse_loss:
         early = _early_tokens(v_up, batch, config, may_repeat)
+        if owns_q and early is not None:
+            scores = _rotated_for(early, scores)
         heads, target = core.attention_and_target(
             scores, v_up, keys.indices, early, deterministic=config.deterministic
         )
     else:
-        heads, lse = latent_attention(scores, v_up, keys, batch, config, may_repeat)
+        owns_q = owns_q and not has_losses(operands, config, indexer_mode, loss_weights)
+        heads, lse = latent_attention(scores, v_up, keys, batch, config, may_repeat, owns_q=owns_q)
 
     def token_losses(operands: core.Indexer) -> Tensor:
         nonlocal keys, lse
@@ -207,17 +216,26 @@ def _target(scores: core.Scores, lse: Tensor) -> tensor_parallel.Target:
 
 
 def latent_attention(
-    scores: core.Scores, v_up: Tensor, keys: core.Keys, batch: Batch, config: MLAConfig, may_repeat: bool
+    scores: core.Scores,
+    v_up: Tensor,
+    keys: core.Keys,
+    batch: Batch,
+    config: MLAConfig,
+    may_repeat: bool,
+    *,
+    owns_q: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The heads [T,H,V] and their LSE, by the route that is least work."""
+    """The heads [T,H,V] and their LSE, by the route that is least work. With `owns_q`, it may overwrite q."""
     deterministic, indices = config.deterministic, keys.indices
     if indices is None:
         route, _, shortest_row = choose_route(
             config, sparse=False, on_gpu=v_up.is_cuda, ranks=batch.ranks.size
         )
         if route == EXPANDED and batch.length >= shortest_row:
+            scores = core.rotate_in_place(scores) if owns_q else scores
             return batch.expanded_attention(scores, v_up, deterministic)
     elif (early := _early_tokens(v_up, batch, config, may_repeat)) is not None:
+        scores = _rotated_for(early, scores) if owns_q else scores
         return core.mixed_attention(scores, v_up, indices, early, deterministic=deterministic)
     return core.absorbed_attention(scores, v_up, keys, deterministic=deterministic)
 
@@ -228,3 +246,21 @@ def _early_tokens(v_up: Tensor, batch: Batch, config: MLAConfig, may_repeat: boo
         config, sparse=True, on_gpu=v_up.is_cuda, ranks=batch.ranks.size, may_repeat=may_repeat
     )
     return batch.early(expanded_tokens) if route == MIXED else None
+
+
+def _is_unwatched(projection: Any, batch: Batch) -> bool:
+    """Whether nothing but the core will see the projection's result."""
+    if torch.compiler.is_compiling() or type(projection) is not Linear or type(batch) is not Batch:
+        return False
+    is_watched = (
+        "forward" in vars(projection) or has_hooks(projection) or has_global_hooks() or is_intercepted()
+    )
+    # A checkpoint might recompute q under other hooks or modes, for a backward that expects this one.
+    return not (is_watched or has_saved_tensor_hooks())
+
+
+def _rotated_for(early: core.EarlyTokens, scores: core.Scores) -> core.Scores:
+    """Rotates all queries in place, if enough of them may be early to repay that."""
+    sequences = early.sequences.cu_seqlens_q.shape[0] - 1
+    pays = sequences * early.tokens > _ROTATION_COST * scores.q.shape[0]
+    return core.rotate_in_place(scores) if pays else scores

@@ -1,6 +1,6 @@
 """The steps of latent attention, from the hidden states to the output and the indexer's loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foveal.delay.linear import Linear, project
 from foveal.layers import tensor_parallel
-from foveal.layers.batch import Batch
+from foveal.layers.batch import Arrival, Batch
 from foveal.layers.mla.config import MLAConfig
 from foveal.layers.mla.route import EXPANDED, MIXED, choose_route
 from foveal.layers.steps import IndexerCall, has_losses, quantized, reduced_loss, rms_norm, run_indexer
@@ -89,13 +89,14 @@ def mla_steps(
     is_unwatched = _is_unwatched(weights.q_up, batch)  # A hook may remove itself when it runs.
     selects = selection is None and (select or not dense)
 
-    query_latent, scores = _project(weights, batch, config, tp)
+    query_latent, make_scores = _project(weights, batch, config, tp)
     operands = run_indexer(weights.indexer, batch, query_latent, config, indexer_mode, selects)
     has_sparse_loss = not (dense or dense_loss) and has_losses(operands, config, indexer_mode, loss_weights)
     index_scores = None
     if selects and operands is not None:
         selection, index_scores = _select(weights, operands, batch, config, tp, keeps_scores=has_sparse_loss)
         may_repeat = False
+    scores = make_scores()
     keys = batch.causal if dense else core.Keys(selection)
     v_up, lse, target = weights.kv_up[1], None, None
     owns_q = is_unwatched and type(scores.q) is Tensor
@@ -143,7 +144,8 @@ def captured_mass(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Rank
     """See `AbsorbedMLA.captured_mass`."""
     if weights.indexer is None:
         raise ValueError("captured_mass needs a layer with an indexer")
-    query_latent, scores = _project(weights, batch, config, tp)
+    query_latent, make_scores = _project(weights, batch, config, tp)
+    scores = make_scores()
     operands = quantized(weights.indexer(batch, query_latent), config.index_quantize)
     selection, _ = _select(weights, operands, batch, config, tp, keeps_scores=False)
     _, lse = latent_attention(scores, weights.kv_up[1], batch.causal, batch, config, False)
@@ -151,32 +153,47 @@ def captured_mass(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Rank
     return (tp.sum(kept) / config.num_attention_heads).view(batch.shape)
 
 
-def _project(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Ranks) -> tuple[Tensor, core.Scores]:
-    """What the queries are projected from, and the operands of the attention's scores.
+def _project(
+    weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Ranks
+) -> tuple[Tensor, Callable[[], core.Scores]]:
+    """What the queries are projected from, and a function that completes the operands of the scores.
 
-    The latent rows come first, to travel while the queries are made.
+    Latent rows that leave the batch come first, to travel while the queries are made. Others are left to that
+    function, so that an idle GPU gets its first long kernels sooner.
     """
+    arrival = None if _rows_stay(batch) else _send_latent_rows(weights, batch, config, tp)
     hidden, eps, k_up = batch.hidden, config.rms_norm_eps, weights.kv_up[0]
-    kv = rms_norm(
-        batch.project_hidden(weights.kv_down, hidden),
-        weights.kv_norm,
-        batch,
-        eps,
-        width=config.kv_lora_rank,
-        rotation=batch.rotation,
-        rope_start=config.kv_lora_rank,
-        interleaved=config.rope_interleave,
-    )
-    all_rows = batch.send_latent_rows(tp.fan_out(kv))
     if weights.q_down is None:
         query_latent = batch.layout.join(hidden)
     else:
         query_latent = rms_norm(batch.project_hidden(weights.q_down, hidden), weights.q_norm, batch, eps)
     q = project(weights.q_up, tp.fan_out(query_latent), batch.handle)
     q = torch.unflatten(q, 1, (k_up.shape[0], config.qk_nope_head_dim + config.qk_rope_head_dim))
-    return query_latent, core.Scores(
-        q, all_rows(), k_up, batch.rotation, weights.softmax_scale, config.rope_interleave
+    arrived = None if arrival is None else arrival()
+
+    def make_scores() -> core.Scores:
+        kv = _send_latent_rows(weights, batch, config, tp)() if arrived is None else arrived
+        return core.Scores(q, kv, k_up, batch.rotation, weights.softmax_scale, config.rope_interleave)
+
+    return query_latent, make_scores
+
+
+def _rows_stay(batch: Batch) -> bool:
+    return type(batch) is Batch
+
+
+def _send_latent_rows(weights: MLAWeights, batch: Batch, config: MLAConfig, tp: Ranks) -> Arrival:
+    kv = rms_norm(
+        batch.project_hidden(weights.kv_down, batch.hidden),
+        weights.kv_norm,
+        batch,
+        config.rms_norm_eps,
+        width=config.kv_lora_rank,
+        rotation=batch.rotation,
+        rope_start=config.kv_lora_rank,
+        interleaved=config.rope_interleave,
     )
+    return batch.send_latent_rows(tp.fan_out(kv))
 
 
 def _select(

@@ -34,6 +34,20 @@ struct alignas(128) SumPiece {
     for (int i = 0; i < kQuads; ++i) set_quad(piece, i, is_fresh ? float4{} : __ldcg(&own(quads[i])));
   }
 
+  __device__ void add(const Piece& piece, bool is_fresh) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 partial = quad(piece, i);
+      if (is_fresh) {
+        __stcg(&own(quads[i]), partial);
+      } else {
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&own(quads[i])), "f"(partial.x),
+                     "f"(partial.y), "f"(partial.z), "f"(partial.w)
+                     : "memory");
+      }
+    }
+  }
+
   /// Spares L2 the writing of a dead sum to device memory. Each lane drops lines that its warp has loaded.
   __device__ void discard() {
     const u32 thread = thread_index_anew() % kWarpgroupThreads;
@@ -47,6 +61,9 @@ struct alignas(128) SumPiece {
 };
 
 /// Through `kSlots` pieces of shared memory and TMA, which is the faster way.
+///
+/// With a single slot, the query warpgroup would wait for TMA after every piece. It adds every second piece
+/// from its registers instead, while TMA reads the one before.
 template <class Sums, int kPieces, int kSlots>
 class SumRoute {
  public:
@@ -61,33 +78,43 @@ class SumRoute {
       barriers.fetched.init(1);
       if (use < kSlots) barriers.vacated.arrive_for(kWarps);
     }
+    if constexpr (kAlternates)
+      for (Barrier& permit : permits_) permit.init(1);
   }
 
-  __device__ void put(u32 turn, int piece, const Sums::Piece& partial, Sums*, bool) {
+  __device__ void put(u32 turn, int piece, const Sums::Piece& partial, Sums* sum, bool is_fresh) {
     Barriers& barriers = of(turn, piece);
-    Sums& to = slot(turn, piece);
-    barriers.vacated.wait(turn / kSumWriters);
+    if (is_direct(piece)) {
+      if (piece == 1) permits_[turn % kSumWriters].wait(turn / kSumWriters);
+      sum[piece].add(partial, is_fresh);
+    } else {
+      Sums& to = slot(turn, piece);
+      barriers.vacated.wait(turn / kSumWriters);
 #pragma unroll
-    for (int i = 0; i < Sums::kQuads; ++i) Sums::own(to.quads[i]) = Sums::quad(partial, i);
-    fence_shared_for_async();
+      for (int i = 0; i < Sums::kQuads; ++i) Sums::own(to.quads[i]) = Sums::quad(partial, i);
+      if constexpr (!kWriterFences) fence_shared_for_async();
+    }
     __syncwarp();
     barriers.staged.arrive_as_warp();
   }
 
   __device__ void deposit(u32 turn, Sums* sum, bool is_fresh, Phases& phases) {
-    fence_global_for_async();
+    begin(turn);
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
       const Sums* from = &slot(turn, piece);
       Barrier& vacated = next_in_slot(turn, piece).vacated;
       of(turn, piece).staged.wait(phases);
-      if (is_fresh) {
-        store_bytes(sum + piece, from, sizeof(Sums));
-      } else {
-        add_floats(sum + piece, from, sizeof(Sums));
+      if (!is_direct(piece)) {
+        if constexpr (kWriterFences) fence_shared_for_async();
+        if (is_fresh) {
+          store_bytes(sum + piece, from, sizeof(Sums));
+        } else {
+          add_floats(sum + piece, from, sizeof(Sums));
+        }
+        commit_stores();
+        wait_stores_read();
       }
-      commit_stores();
-      wait_stores_read();
       vacated.arrive_for(kWarps);
     }
     phases ^= 1;
@@ -96,7 +123,7 @@ class SumRoute {
   }
 
   __device__ void fetch(u32 turn, const Sums* sum, bool is_fresh) {
-    fence_global_for_async();
+    begin(turn);
 #pragma unroll 1
     for (int piece = 0; piece < kPieces; ++piece) {
       Barriers& barriers = of(turn, piece);
@@ -121,6 +148,10 @@ class SumRoute {
   static constexpr int kWarps = kWarpgroupThreads / 32;
   static constexpr int kUses = kSumWriters * kPieces;  // of a slot, in a round of the writers
   static_assert(kSlots <= kUses, "a writer could miss a phase");
+  static constexpr bool kAlternates = kSlots == 1 && kPieces > 1;
+  // Either side of `staged` may order the slot's writes before TMA's read. With many pieces, the query
+  // warpgroup has less time for that than the writer.
+  static constexpr bool kWriterFences = kPieces > 2;
 
   /// They belong to a writer's piece and not to a slot, of whose phases a writer would see too few.
   struct Barriers {
@@ -128,6 +159,14 @@ class SumRoute {
     Barrier staged;
     Barrier fetched;
   };
+
+  static __device__ bool is_direct(int piece) { return kAlternates && piece % 2 == 1; }
+
+  /// The writer has waited for the earlier partial sums.
+  __device__ void begin(u32 turn) {
+    if constexpr (kAlternates) permits_[turn % kSumWriters].arrive();
+    fence_global_for_async();
+  }
 
   __device__ Sums& slot(u32 turn, u32 piece) { return slots_[(turn * kPieces + piece) % kSlots]; }
   __device__ Barriers& of(u32 turn, u32 piece) { return barriers_[turn % kSumWriters * kPieces + piece]; }
@@ -137,6 +176,7 @@ class SumRoute {
 
   Sums slots_[kSlots];
   Barriers barriers_[kUses];
+  Barrier permits_[kSumWriters];  // to add from the registers
 };
 
 /// Straight from the registers, where shared memory has no room.
@@ -149,18 +189,7 @@ class SumRoute<Sums, kPieces, 0> {
 
   __device__ void put(u32 turn, int piece, const Sums::Piece& partial, Sums* sum, bool is_fresh) {
     if (piece == 0) permits_.wait_filled(turn);
-#pragma unroll
-    for (int i = 0; i < Sums::kQuads; ++i) {
-      float4& total = Sums::own(sum[piece].quads[i]);
-      const float4 quad = Sums::quad(partial, i);
-      if (is_fresh) {
-        __stcg(&total, quad);
-      } else {
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&total), "f"(quad.x), "f"(quad.y),
-                     "f"(quad.z), "f"(quad.w)
-                     : "memory");
-      }
-    }
+    sum[piece].add(partial, is_fresh);
     __syncwarp();
     if (piece == kPieces - 1) permits_.release(turn);
   }

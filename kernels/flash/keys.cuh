@@ -78,8 +78,9 @@ struct KeyTile : HeldPlace<typename Traits::Score> {
       grad_lift =
           keys.length > 0 ? score_grad_lift<Element>(params.bounds, sequence, head / params.items_per_kv) : 0;
     }
-    dk_offset = params.dk.offset(sequence.batch, keys.start + first_key, head);
-    dv_offset = params.dv.offset(sequence.batch, keys.start + first_key, head);
+    const int grad_head = params.writes_partials ? head : head / params.items_per_kv;
+    dk_offset = params.dk.offset(sequence.batch, keys.start + first_key, grad_head);
+    dv_offset = params.dv.offset(sequence.batch, keys.start + first_key, grad_head);
     this->hold_place(params.variant, {sequence.number, 0, 0, first_key});
   }
 

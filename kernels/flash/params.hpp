@@ -34,6 +34,18 @@ struct FlashForwardParams {
   Input bias;  // for StagedBias, with the keys as its channels
 };
 
+/// The keys whose dK and dV one warp holds.
+inline constexpr int kWarpKeys = 16;
+
+/// For a backward kernel that itself sums dK and dV over the items that share a tile of keys.
+struct KeyGradParts {
+  float* sums;    // [shared tile, warp, part, its keys' dK and dV]
+  int* arrivals;  // [shared tile, warp], zero at first
+  /// Each item from this one on is cut into `cuts` runs of visits, which have a ticket each.
+  int first_cut_item;
+  int cuts;
+};
+
 template <class Input>
 struct FlashBackwardParams {
   Input q;
@@ -56,7 +68,8 @@ struct FlashBackwardParams {
   int items_per_kv;
   int head_dim;
   int value_dim;
-  bool writes_partials;
+  bool writes_partials;  // of dK and dV, in fp32, for another kernel to sum
+  KeyGradParts parts;
   /// How many earlier partial sums of a tile of dQ a later one may overtake; 0 fixes the order.
   int order_slack;
   bool aligns_visits;  // see BandQueryWalk::first_visit

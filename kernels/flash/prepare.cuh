@@ -92,7 +92,9 @@ template <class Element, int kValueDim, bool kIsVariant>
 __global__ __launch_bounds__(kPrepareThreads) void flash_prepare(const FlashPrepareParams params) {
   if (kHasNarrowRange<Element> && blockIdx.x >= params.query_blocks)
     return prepare::bound_values<Element, kValueDim>(params, blockIdx.x - params.query_blocks);
-  if (blockIdx.x == 0 && threadIdx.x < params.ticket_count) params.tickets[threadIdx.x] = 0;
+  for (i64 i = i64{blockIdx.x} * kPrepareThreads + threadIdx.x; i < params.ticket_count;
+       i += i64{params.query_blocks} * kPrepareThreads)
+    params.tickets[i] = 0;
 
   const Sequences& all = params.sequences;
   const int tile = blockIdx.x / params.heads;

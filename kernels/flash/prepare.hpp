@@ -50,7 +50,7 @@ struct FlashPrepareParams {
   float* dsink_by_tile;  // [head, query tile]
   QueryTileStats* stats;
   ScoreGradBounds bounds;
-  int* tickets;  // counters to zero
+  int* tickets;  // and other counters to zero
   int ticket_count;
   int query_blocks;  // the others bound V
   Sequences sequences;

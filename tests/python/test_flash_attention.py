@@ -122,6 +122,48 @@ def test_grouped_heads(device, heads, deterministic):
     packed(device, offsets([140, 9, 65]), widths=(128, 128), **settings).check()
 
 
+key_grad_kernels = pytest.mark.parametrize(
+    ("dtype", "widths"),
+    [(BF16, (64, 64)), (FP16, (128, 128)), (BF16, (72, 72)), (BF16, (192, 128)), (BF16, (256, 256))],
+    ids=variant_id,
+)
+
+
+def check_in_both_orders(case):
+    case.check()
+    case.options["deterministic"] = True
+    assert_identical(case.check(), case.run())
+
+
+@key_grad_kernels
+def test_items_that_share_their_keys(device, dtype, widths):
+    """There are too few tiles of keys for one item each, and the last is not full."""
+    settings = {"heads": (6, 1), "dtype": dtype, "widths": widths, "causal": True}
+    check_in_both_orders(dense(device, 300, 370, batch=1, **settings))
+
+
+def test_packed_items_that_share_their_keys(gpu):
+    case = packed(gpu, offsets([3000, 0, 1900]), tokens=(5000, 5000), heads=(8, 2), causal=True)
+    check_in_both_orders(case)
+
+
+@key_grad_kernels
+def test_few_items_with_many_queries(device, dtype, widths):
+    """The backward cuts each item into runs of visits, of unequal lengths."""
+    check_in_both_orders(dense(device, 1580, 200, batch=1, heads=(1, 1), dtype=dtype, widths=widths))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "batch", "heads"),
+    [((2100, 2200), 1, (8, 8)), ((2100, 2200), 1, (8, 2)), ((700, 1100), 15, (9, 3))],
+    ids=variant_id,
+)
+def test_a_last_wave_with_few_items(gpu, lengths, batch, heads):
+    """It is cut whether an item has one head, a part of a group, or a group whose visits a cut divides."""
+    case = dense(gpu, *lengths, batch=batch, heads=heads, widths=(128, 128), sink=True)
+    check_in_both_orders(case)
+
+
 @pytest.mark.parametrize(
     "window",
     [(0, 0), (1, 0), (0, 1), (63, 0), (128, 128), (None, 5), (5, None), (-1, 0), (0, -1), (2**31, 2**62)],

@@ -13,6 +13,9 @@
 // nothing is left to convert. Those between wait until at most `order_slack` earlier partial sums are
 // missing: with a slack of 0 the order is fixed and the result deterministic.
 //
+// Several items may share a tile of keys: each then has some of the group's heads, or a run of the visits.
+// backward_parts.cuh sums their dK and dV.
+//
 // Under a planned mask, the tiles of keys reach a query tile at any time, so those waits could be long.
 // Unless it must be deterministic, such a call adds to zeroed sums in any order, and finish.cuh rounds them.
 #pragma once
@@ -27,7 +30,6 @@ namespace backward {
 
 template <class Traits>
 __device__ void init_barriers(SharedPlan<Traits>& shared) {
-  constexpr int kKeyWarps = 8;
   constexpr int kQueryWarps = Traits::kMakesDkDq ? 4 : 0;
   shared.k_ring.init(1, kKeyWarps + kQueryWarps);
   shared.query_ring.init(1, kKeyWarps);

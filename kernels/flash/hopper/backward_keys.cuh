@@ -14,8 +14,9 @@ class KeyGradMaker {
   __device__ void run() {
     for (u32 item = 0;; ++item) {
       const Work<Traits>& work = shared_.work.receive(item);
+      const int turns = uniform(work.turns);
+      if (turns < 0) return;
       const int visits = uniform(work.walk.visits);
-      if (visits < 0) return;
       const auto [own, full] = own_steps(work, visits);
       if constexpr (Traits::kMakesDkDq) dk_.clear();
       if constexpr (Traits::kMakesDv) dv_.clear();
@@ -23,8 +24,9 @@ class KeyGradMaker {
       take_keys(item);
 
       const int steps = visits * Traits::kSteps;
+      int step = uniform(work.first_visit) * Traits::kSteps;
 #pragma unroll 1
-      for (int left = steps, step = uniform(work.first_visit) * Traits::kSteps; left > 0; --left) {
+      for (int left = turns * Traits::kSteps; left > 0; --left) {
         if (own.contains(step)) {
           run_step(work, !full.contains(step));
         } else {
@@ -35,11 +37,11 @@ class KeyGradMaker {
       if constexpr (Traits::kOverlapsSteps) end_step<0>();
 
       shared_.k_ring.release(item);
-      if constexpr (Traits::kMakesDkDq) {
-        shared_.v_ring.release(item);
-        work.write_dk(params_, dk_, own_key());
+      if constexpr (Traits::kMakesDkDq) shared_.v_ring.release(item);
+      if (join_parts(work.part)) {
+        if constexpr (Traits::kMakesDkDq) work.write_dk(params_, dk_, own_key());
+        if constexpr (Traits::kMakesDv) work.write_dv(params_, dv_, own_key());
       }
-      if constexpr (Traits::kMakesDv) work.write_dv(params_, dv_, own_key());
       shared_.work.release(item);
     }
   }
@@ -59,6 +61,17 @@ class KeyGradMaker {
       return work.walk.template steps_of<kWarpgroupRows>(params_.band, uniform(work.diagonal) + first_key_,
                                                          uniform(work.real_key_rows) - first_key_,
                                                          params_.heads_per_item * Traits::kSteps);
+    }
+  }
+
+  /// Returns whether this warp has the totals of dK and dV.
+  __device__ bool join_parts(const KeyGradPart& part) {
+    if constexpr (!Traits::kMakesDv) {
+      return part.join(params_.parts, dk_);
+    } else if constexpr (!Traits::kMakesDkDq) {
+      return part.join(params_.parts, dv_);
+    } else {
+      return part.join(params_.parts, dk_, dv_);
     }
   }
 

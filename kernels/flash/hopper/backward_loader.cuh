@@ -5,13 +5,26 @@
 
 namespace foveal::hopper::backward {
 
+/// Narrows an item to one run of its visits. `cut` counts the runs of all items that are cut.
+template <class Traits>
+__device__ void cut_work(Work<Traits>& work, u32 cut, u32 cuts) {
+  const u32 index = cut % cuts;
+  const u32 shortest = work.walk.visits / cuts;
+  const u32 longer = work.walk.visits % cuts;
+  work.first_visit = index * shortest + smaller(index, longer);
+  work.turns = shortest + (index < longer);
+  work.part = {static_cast<int>(cut / cuts), static_cast<int>(index), static_cast<int>(cuts)};
+}
+
 template <class Traits>
 __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Work<Traits>& work) {
   const Sequences& all = params.sequences;
+  const int cut = Traits::Mask::kIsListed ? -1 : static_cast<int>(ticket) - params.parts.first_cut_item;
+  const u32 item = cut < 0 ? ticket : params.parts.first_cut_item + cut / params.parts.cuts;
   const auto [sequence, head, turn, tiles] =
-      place<Side::kKeys, kBackwardKeys, Traits::Score::kStagesBias>(all, params.schedule, ticket);
+      place<Side::kKeys, kBackwardKeys, Traits::Score::kStagesBias>(all, params.schedule, item);
   if (tiles == 0) {
-    work.walk.visits = -1;
+    work.turns = -1;
     return;
   }
   const auto& [queries, keys, batch, first_shared_tile, number] = sequence;
@@ -29,9 +42,13 @@ __device__ void describe_work(const FlashBackwardParams& params, u32 ticket, Wor
   work.dq = static_cast<u16*>(params.dq.data) + params.dq.offset(batch, queries.start, head * heads);
 
   work.walk.describe(params, sequence, head, rank, heads);
+  work.turns = work.walk.visits;
   work.first_visit = 0;
+  work.part = {(keys.first_tile + rank) * (params.schedule.heads / params.items_per_kv) + kv_head,
+               head % params.items_per_kv, params.writes_partials ? 1 : params.items_per_kv};
   if constexpr (!Traits::Mask::kIsListed) {
     if (params.aligns_visits) work.first_visit = work.walk.first_visit(params.band, sequence, heads);
+    if (cut >= 0) cut_work(work, cut, params.parts.cuts);
   }
   const int top_tile = work.walk.top_row / kQueryTileRows;
   const int query_heads = params.schedule.heads * heads;
@@ -68,20 +85,19 @@ __device__ void draw_work_and_load(const FlashBackwardParams& params, SharedPlan
     work.visits_before = visits;
     shared.work.send(item);
     if (work.is_stop()) return;
-    visits += work.walk.visits;
+    visits += work.turns;
 
     prefetch_rows<Traits::kHeadDim>(params.k, work.keys);
     if constexpr (Traits::kMakesDkDq) {
       prefetch_rows<Traits::kValueDim>(params.v, work.keys);
     }
-    if (work.walk.visits == 0) load_keys_and_values(params, shared, work, item);
+    if (work.turns == 0) load_keys_and_values(params, shared, work, item);
 
-    int tile = Traits::Mask::kIsListed ? 0 : visit_of(params, work.first_visit).tile;
-    int head = 0;
+    auto [tile, head] = visit_of(params, Traits::Mask::kIsListed ? 0 : work.first_visit);
     int row = work.queries.row + work.walk.top_row - tile * kQueryTileRows;
     const QueryTileStats* stats = work.stats - i64{tile} * params.schedule.heads * params.heads_per_item;
     const SelectionTile* selection = work.selection - i64{tile} * params.selection.key_tiles;
-    for (int visit = 0; visit < work.walk.visits; ++visit) {
+    for (int visit = 0; visit < work.turns; ++visit) {
       StepNote note = {work.queries.head + head, Traits::Mask::kHasBits};
       if constexpr (Traits::Mask::kIsListed) {
         selection = work.walk.bits(params, tile);

@@ -15,12 +15,13 @@ class QueryGradMaker {
   __device__ void run() {
     for (u32 item = 0;; ++item) {
       const Work<Traits>& work = shared_.work.receive(item);
+      const int turns = uniform(work.turns);
+      if (turns < 0) return;
       const int visits = uniform(work.walk.visits);
-      if (visits < 0) return;
       const int handed_on = uniform(work.walk.handed_on);
       shared_.k_ring.wait_filled(item);
 #pragma unroll 1
-      for (int left = visits, visit = uniform(work.first_visit); left > 0; --left, ++turn_) {
+      for (int left = turns, visit = uniform(work.first_visit); left > 0; --left, ++turn_) {
         if (visit < handed_on) {
           hand_on(work, visit, left == 1, item);
         } else {
@@ -28,7 +29,7 @@ class QueryGradMaker {
         }
         if (++visit == visits) visit = 0;
       }
-      if (visits == 0) shared_.k_ring.release(item);
+      if (turns == 0) shared_.k_ring.release(item);
       shared_.work.release(item);
     }
   }
@@ -99,7 +100,7 @@ __device__ void write_sums(const FlashBackwardParams& params, SharedPlan<Traits>
   u32 turn = writer;
   typename Traits::Route::Phases phases = {};
   shared.work.for_each([&](u32, const Work<Traits>& work) {
-    for (; static_cast<int>(turn - work.visits_before) < work.walk.visits; turn += kSumWriters) {
+    for (; static_cast<int>(turn - work.visits_before) < work.turns; turn += kSumWriters) {
       int visit = turn - work.visits_before + work.first_visit;
       if (visit >= work.walk.visits) visit -= work.walk.visits;
       const bool is_fresh = work.walk.begins_sum(visit);

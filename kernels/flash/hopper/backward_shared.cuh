@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arch/sm90/wgmma.cuh"
+#include "flash/hopper/backward_parts.cuh"
 #include "flash/hopper/backward_sums.cuh"
 #include "flash/hopper/bounded_rows.cuh"
 #include "flash/keys.cuh"
@@ -44,11 +45,13 @@ struct FlashBackwardTraits {
 
 namespace backward {
 
-/// One tile of keys for one head of the schedule. A negative number of visits ends the block.
+/// One tile of keys for one head of the schedule. A negative number of turns ends the block.
 template <class Traits>
 struct Work : KeyTile<Traits> {
   u32 visits_before;  // in this block's earlier items
+  int turns;          // how many of the walk's visits it makes
   int first_visit;    // from which the roles go round; below, "first" means visit 0
+  KeyGradPart part;
 
   int query_rows;  // to write, from row 0 of the sequence
   int real_query_rows;
@@ -60,7 +63,7 @@ struct Work : KeyTile<Traits> {
   const SelectionTile* selection;  // of the first visit
   u16* dq;                         // of row 0 of the first head
 
-  __device__ bool is_stop() const { return this->walk.visits < 0; }
+  __device__ bool is_stop() const { return turns < 0; }
 };
 
 /// What the loader tells the key warpgroups of a step, where they cannot work it out cheaply.

@@ -12,6 +12,7 @@ using FlashBackwardParams = foveal::FlashBackwardParams<TensorMap>;
 
 /// The keys of one backward work item.
 inline constexpr int kBackwardKeys = 128;
+inline constexpr int kKeyWarps = kBackwardKeys / kWarpKeys;
 /// The warps that add into the dQ sums.
 inline constexpr int kSumWriters = 3;
 inline constexpr int kBackwardThreads = 4 * kWarpgroupThreads;

@@ -123,26 +123,82 @@ bool is_long_and_wide(const FlashAttentionProblem& problem, int heads) {
          visits >= kManyVisits;
 }
 
+/// Whether the items come in every length, as those of a dense causal batch do.
+bool is_graded(const FlashAttentionProblem& problem) { return !problem.packed && problem.window_right == 0; }
+
+/// Whether causal items drift apart by more than L2 holds, and the parts of dK and dV that prevent it are few
+/// enough to keep. Neighbours end, and their successors start, two visits apart for each of their `heads`.
+bool drifts_apart(const FlashAttentionProblem& problem, int heads) {
+  constexpr int kChannelsInL2 = 512;
+  constexpr std::int64_t kLongItem = std::int64_t{1} << 23;  // in elements of Q and dO
+  constexpr std::int64_t kSpareBytes = std::int64_t{384} << 20;
+  const std::int64_t queries = problem.q.size(1);
+  const std::int64_t channels = item_channels(problem, heads);
+  const std::int64_t finer_parts = 2 * problem.q.size(2) / problem.k.size(2) / heads;
+  return is_graded(problem) && !problem.mask && problem.window_left >= problem.k.size(1) &&
+         channels > kChannelsInL2 && queries / 2 * channels >= kLongItem &&
+         finer_parts * (problem.k.numel() + problem.v.numel()) * 4 <= kSpareBytes;
+}
+
 /// Into how many work items the query heads of one key head are divided. One is best, since dK and dV then
-/// need no second pass, unless that leaves too few items to balance, or items too large for L2.
+/// need no summing, unless that leaves too few items to balance, or items too large for L2.
 template <class Input>
 int items_per_key_head(const FlashAttentionProblem& problem, const FlashBackwardLaunches<Input>& plan,
                        int multiprocessors) {
   const int group = size(problem.q, 2) / size(problem.k, 2);
   if (problem.mask && problem.mask->cells.heads > 1) return group;  // An item has one list of visits.
   const std::int64_t items = problem.k.numel() / problem.k.size(3) / plan.tile_keys;
-  // The items of a dense causal batch come in every length, so fewer of them will do.
-  const bool is_graded = !problem.packed && problem.window_right == 0;
-  const int enough = is_graded ? 7 * multiprocessors / 4 : 3 * multiprocessors;
+  // Fewer graded items will do.
+  const int enough = is_graded(problem) ? 7 * multiprocessors / 4 : 3 * multiprocessors;
   const auto suits = [&](int parts) {
     if (group % parts != 0 || items * parts < enough) return false;
     if (plan.can_align && is_long_and_wide(problem, group / parts)) return false;
+    if (plan.can_join && plan.passes.size() == 1 && drifts_apart(problem, group / parts)) return false;
     if (plan.can_align && columns_to_align(problem, group / parts, multiprocessors) > 0) return true;
     return !(plan.is_bound_by_l2 && outgrows_l2(problem, group / parts));
   };
   int parts = 1;
   while (parts < group && !suits(parts)) ++parts;
   return parts;
+}
+
+/// The last `items` work items of a backward are cut into so many `runs` of visits each.
+struct Cuts {
+  int items = 0;
+  int runs = 1;
+};
+
+/// Items of one length run in waves, and the CTAs that the last wave leaves idle would wait for a whole item.
+/// This finds the cuts with which that wave ends soonest. Times are in visits.
+Cuts cut_last_wave(std::int64_t items, std::int64_t visits, int blocks) {
+  constexpr double kRunCost = 3;   // to start a run, and to store its part of dK and dV
+  constexpr double kPartCost = 1;  // to read a part back
+  constexpr double kLeastGain = 4;
+  constexpr int kShortestRun = 8;
+  constexpr int kMostWaves = 4;  // of runs, which bounds their scratch
+  const int left_over = static_cast<int>(items % blocks);
+  if (left_over == 0) return {};
+  // The CTAs have spread out by then, so that a few short runs would not make them end together.
+  const int cut = static_cast<int>(std::min<std::int64_t>(std::max(left_over, blocks / 2), items));
+
+  Cuts best;
+  double least = static_cast<double>(visits) - kLeastGain;
+  for (int runs = 2; runs <= visits / kShortestRun && runs * cut <= kMostWaves * blocks; ++runs) {
+    const double waves = ceil_div(left_over * runs, blocks);
+    const double last = waves * (static_cast<double>(visits) / runs + kRunCost) + runs * kPartCost;
+    const double time = last + (kRunCost + kPartCost) * runs * (cut - left_over) / blocks;
+    if (time < least) {
+      least = time;
+      best = {cut, runs};
+    }
+  }
+  return best;
+}
+
+/// Whether every query sees every key, in sequences of one length.
+bool has_equal_items(const FlashAttentionProblem& problem) {
+  return !problem.packed && !problem.mask && problem.window_left >= problem.k.size(1) &&
+         problem.window_right >= problem.q.size(1);
 }
 
 /// One backward call. All scratch is taken before the first result is written.
@@ -164,11 +220,17 @@ class Backward {
         parts_(items_per_key_head(inputs_, plan_, multiprocessors_)),
         query_items_(checked_items(std::int64_t{layout_.sequences().query_tiles} * heads_)),
         key_items_(checked_items(std::int64_t{layout_.sequences().key_tiles} * key_heads_ * parts_)),
+        cuts_(choose_cuts()),
         mask_(context, inputs_, layout_.sequences(), plan_.tile_keys,
               must_finish() && !problem.deterministic ? Pass::kBackward : Pass::kOrderedBackward),
         score_grads_(context, problem, plan.score_sums) {
     stats_ = scratch({query_items_, sizeof(QueryTileStats)}, DType::kUInt8);
-    tickets_ = scratch({std::ssize(plan_.passes) + 1}, DType::kInt32);
+    counters_ = scratch({tickets() + joined_tiles() * plan_.tile_keys / kWarpKeys}, DType::kInt32);
+    if (joined_tiles() > 0) {
+      const int columns = round_up(size(inputs_.q, 3), 16) + round_up(size(inputs_.v, 3), 16);
+      joined_parts_ =
+          scratch({joined_tiles(), joins_parts() ? parts_ : cuts_.runs, plan_.tile_keys, columns});
+    }
     if (plan_.query_pass)
       query_pass_mask_.emplace(context, inputs_, layout_.sequences(), plan_.tile_keys, Pass::kForward);
     if (has_sums())
@@ -176,21 +238,21 @@ class Backward {
     if (inputs_.q.dtype() == DType::kFloat16)
       bounds_ = scratch({layout_.sequences().key_tiles, key_heads_, sizeof(ScoreGradBound)}, DType::kUInt8);
     if (problem.dsink) dsink_by_tile_ = scratch({heads_, layout_.sequences().query_tiles});
-    if (parts_ > 1) {
+    if (writes_partials()) {
       dk_parts_ = parts_of(problem.dk);
       dv_parts_ = parts_of(problem.dv);
     }
   }
 
   void run() {
-    layout_.plan_packed(context_, tickets_.data_as<int>());
+    layout_.plan_packed(context_, counters_.data_as<int>());
     mask_.prepare(layout_.sequences());
     prepare();
     score_grads_.find_lse_remainders(stats_.data_as<QueryTileStats>(), target_.persistent_blocks());
     run_passes();
     if (plan_.query_pass) run_query_pass(*plan_.query_pass, *query_pass_mask_);
     score_grads_.run(stats_.data_as<QueryTileStats>(), plan_.make_input, target_.persistent_blocks());
-    if (parts_ > 1) {
+    if (writes_partials()) {
       add_parts(dk_parts_, problem_.dk);
       add_parts(dv_parts_, problem_.dv);
     }
@@ -201,6 +263,32 @@ class Backward {
   Tensor scratch(const Dims& shape, DType dtype = DType::kFloat32) const {
     return runtime::allocate_scratch(context_, shape, dtype, device_);
   }
+
+  /// One for each pass, and the last for the query pass.
+  std::int64_t tickets() const { return std::ssize(plan_.passes) + 1; }
+
+  Cuts choose_cuts() const {
+    if (!plan_.can_join || !has_equal_items(inputs_)) return {};
+    const std::int64_t visits = ceil_div<std::int64_t>(inputs_.q.size(1), kQueryTileRows) * heads_per_item();
+    // Deterministic bits must not depend on how many SMs are left to other kernels.
+    return cut_last_wave(key_items_, visits,
+                         problem_.deterministic ? multiprocessors_ : target_.persistent_blocks());
+  }
+
+  int heads_per_item() const { return heads_ / key_heads_ / parts_; }
+
+  /// The passes can sum either the runs of an item or the parts of a group. One CTA reads all that it sums,
+  /// so a second kernel is faster for many parts. It also needs no room for the keys that a tile lacks.
+  bool joins_parts() const {
+    constexpr int kFewParts = 8;
+    const std::int64_t keys = inputs_.k.size(0) * inputs_.k.size(1);
+    const bool has_full_tiles =
+        std::int64_t{layout_.sequences().key_tiles} * plan_.tile_keys <= keys + keys / 8;
+    return plan_.can_join && cuts_.runs == 1 && parts_ > 1 && parts_ <= kFewParts && has_full_tiles;
+  }
+  bool writes_partials() const { return parts_ > 1 && !joins_parts(); }
+  /// The tiles of keys, of one head each, whose dK and dV the passes sum over several items.
+  std::int64_t joined_tiles() const { return joins_parts() ? key_items_ / parts_ : cuts_.items; }
 
   bool has_sums() const { return !plan_.query_pass && layout_.shared_query_tiles() > 0; }
   bool must_finish() const { return plan_.finish && has_sums(); }
@@ -225,8 +313,8 @@ class Backward {
         .dsink_by_tile = dsink_by_tile_.data_as<float>(),
         .stats = stats_.data_as<QueryTileStats>(),
         .bounds = bounds(),
-        .tickets = tickets_.data_as<int>(),
-        .ticket_count = size(tickets_, 0),
+        .tickets = counters_.data_as<int>(),
+        .ticket_count = size(counters_, 0),
         .query_blocks = query_items_,
         .sequences = layout_.sequences(),
         .band = visible_.band,
@@ -252,7 +340,7 @@ class Backward {
   }
 
   int aligned_columns() const {
-    return plan_.can_align ? columns_to_align(inputs_, heads_ / key_heads_ / parts_, multiprocessors_) : 0;
+    return plan_.can_align ? columns_to_align(inputs_, heads_per_item(), multiprocessors_) : 0;
   }
 
   Schedule schedule() const {
@@ -262,16 +350,18 @@ class Backward {
     // Items of one head share Q, dO and the sums in L2 only if they start together. Causal items of single
     // heads end so close together that they do anyway.
     const bool starts_apart = heads_ > key_heads_ || inputs_.window_right > 0;
+    // Two waves of graded items are balanced only in the strict order of their lengths.
+    const bool are_few = plan_.is_persistent && is_graded(inputs_) && key_items_ <= 2 * multiprocessors_;
     const int aligned_tiles = static_cast<int>(std::min<std::int64_t>(
         aligned_columns() * ceil_div<std::int64_t>(mean_length(inputs_, inputs_.k), plan_.tile_keys),
         key_items_));
-    return {.ticket = tickets_.data_as<int>(),
+    return {.ticket = counters_.data_as<int>(),
             .heads = key_heads_ * parts_,
             .group_tiles =
                 std::max((is_narrow && problem_.deterministic ? 4 : 2) * multiprocessors_, aligned_tiles),
             .last_group_tiles = std::max(4 * multiprocessors_, aligned_tiles),
             .group_multiple = 1,
-            .run = starts_apart && aligned_tiles == 0 ? 4 : 1};
+            .run = starts_apart && !are_few && aligned_tiles == 0 ? 4 : 1};
   }
 
   float softmax_scale() const { return inputs_.scores.scale() * variant_.dropout.factor; }
@@ -285,8 +375,8 @@ class Backward {
         .k = input(inputs_.k, plan_.tile_keys),
         .v = input(inputs_.v, plan_.tile_keys),
         .dq = head_tensor(problem_.dq),
-        .dk = head_tensor(parts_ > 1 ? dk_parts_ : problem_.dk),
-        .dv = head_tensor(parts_ > 1 ? dv_parts_ : problem_.dv),
+        .dk = head_tensor(writes_partials() ? dk_parts_ : problem_.dk),
+        .dv = head_tensor(writes_partials() ? dv_parts_ : problem_.dv),
         .stats = stats_.data_as<QueryTileStats>(),
         .bounds = bounds(),
         .sums = sums_.data_as<float>(),
@@ -296,23 +386,28 @@ class Backward {
         .selection = mask_.selection(),
         .scales = scales_of(inputs_),
         .softmax_scale = softmax_scale(),
-        .heads_per_item = heads_ / key_heads_ / parts_,
+        .heads_per_item = heads_per_item(),
         .items_per_kv = parts_,
         .head_dim = size(inputs_.q, 3),
         .value_dim = size(inputs_.v, 3),
-        .writes_partials = parts_ > 1,
+        .writes_partials = writes_partials(),
+        .parts = {.sums = joined_parts_.data_as<float>(),
+                  .arrivals = counters_.data_as<int>() + tickets(),
+                  .first_cut_item = key_items_ - cuts_.items,
+                  .cuts = cuts_.runs},
         .order_slack = problem_.deterministic ? 0 : kOrderSlack,
         .aligns_visits = aligned_columns() > 0,
         .lists = mask_.lists(),
         .variant = variant_,
     };
+    const int items = checked_items(key_items_ + std::int64_t{cuts_.items} * (cuts_.runs - 1));
     if (must_finish()) runtime::fill(context_, sums_, 0);
     for (const FlashKernel& pass : plan_.passes) {
       params.q = input(inputs_.q, pass.query_rows);
       params.dout = input(problem_.dout, pass.query_rows);
       if (pass.stages_bias) params.bias = bias_input(inputs_, plan_.make_input, pass.query_rows);
       runtime::launch(context_, device_, pass.spec,
-                      {blocks_for(target_, plan_.is_persistent, key_items_), pass.threads, pass.shared_bytes},
+                      {blocks_for(target_, plan_.is_persistent, items), pass.threads, pass.shared_bytes},
                       &params);
       ++params.schedule.ticket;
     }
@@ -322,7 +417,7 @@ class Backward {
 
   void run_query_pass(const FlashKernel& pass, const CallMask& mask) const {
     mask.prepare(layout_.sequences());
-    int* ticket = tickets_.data_as<int>() + plan_.passes.size();
+    int* ticket = counters_.data_as<int>() + plan_.passes.size();
     FlashQueryGradParams<Input> params = {forward_params(target_, inputs_, layout_.sequences(), mask, ticket,
                                                          plan_.make_input, plan_.tile_keys),
                                           input(problem_.dout, pass.query_rows),
@@ -363,6 +458,7 @@ class Backward {
   int parts_;
   int query_items_;
   int key_items_;
+  Cuts cuts_;
   VisibleCells visible_ = visible_cells_of(inputs_);
   CallMask mask_;
   std::optional<CallMask> query_pass_mask_;
@@ -370,12 +466,13 @@ class Backward {
   VariantInputs variant_ = score_grads_.variant_inputs();
 
   Tensor stats_;
-  Tensor tickets_;  // one for each pass, and the last for the query pass
-  Tensor bounds_;   // of dS, in fp16
+  Tensor counters_;  // the tickets, and then the arrivals of KeyGradParts
+  Tensor bounds_;    // of dS, in fp16
   Tensor sums_;
   Tensor dsink_by_tile_;
   Tensor dk_parts_;
   Tensor dv_parts_;
+  Tensor joined_parts_;
 };
 
 }  // namespace

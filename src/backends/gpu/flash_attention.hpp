@@ -44,6 +44,8 @@ struct FlashBackwardLaunches {
   bool is_bound_by_l2 = false;
   /// Whether the passes heed `aligns_visits`.
   bool can_align = false;
+  /// Whether they heed `parts`, and so can themselves sum dK and dV over several items.
+  bool can_join = false;
   /// Makes dQ by tiles of queries, if the other passes do not. There is then no accumulation buffer.
   std::optional<FlashKernel> query_pass;
   ScoreSumKernel score_sums = kPortableScoreSums;

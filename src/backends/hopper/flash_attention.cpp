@@ -234,6 +234,7 @@ gpu::FlashBackwardLaunches<TensorMap> plan_flash_backward(const Target& /*target
       .make_input = bounded_map,
       .is_bound_by_l2 = true,
       .can_align = true,
+      .can_join = true,
       .score_sums = kScoreSums};
   if (variant.is_listed && !problem.deterministic) {
     launches.finish = {

@@ -44,18 +44,23 @@ class OnlineSoftmax {
   /// the whole warp, whether what was summed under earlier weights must be multiplied by `corrections`.
   template <int kColumns>
   __device__ bool advance(Accumulator<kColumns>& scores, float scale, float (&corrections)[2]) {
+    const Step step = follow(scores, scale, corrections);
+    exponentiate(scores, scale, step);
+    return step.moves;
+  }
+
+  struct Step {
+    bool moves;
+    float offset[2];  // of the base-2 exponents
+  };
+
+  /// The first half of `advance`, which moves the references. `kScreens` changes no weight. It is faster on
+  /// Hopper where they seldom move, but keeps no `largest`.
+  template <bool kScreens = false, int kColumns>
+  __device__ Step follow(Accumulator<kColumns>& scores, float scale, float (&corrections)[2]) {
     const float scale2 = scale * kLog2E;
-    float top[2][2];
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      float& chain = top[scores.half_of(i)][i % 2];
-      chain = i < 4 ? scores[i] : fmaxf(chain, scores[i]);
-    }
-    const float tile_top[2] = {fmaxf(top[0][0], top[0][1]), fmaxf(top[1][0], top[1][1])};
-    largest_[0] = fmaxf(largest_[0], tile_top[0]);
-    largest_[1] = fmaxf(largest_[1], tile_top[1]);
-    const bool holds = tile_top[0] <= limit_[0] && tile_top[1] <= limit_[1];
-    const bool moves = __any_sync(kAllLanes, !holds);
+    float tile_top[2];
+    const bool moves = (!kScreens || may_pass_limits(scores)) && passes_limits(scores, tile_top);
 
     float offset[2] = {fmaf(reference_[0], scale2, -kLift), fmaf(reference_[1], scale2, -kLift)};
     if (moves) {
@@ -78,12 +83,18 @@ class OnlineSoftmax {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] -= origin[scores.half_of(i)];
     }
+    return {moves, {offset[0], offset[1]}};
+  }
+
+  /// The second half.
+  template <int kColumns>
+  __device__ void exponentiate(Accumulator<kColumns>& scores, float scale, const Step& step) {
+    const float scale2 = scale * kLog2E;
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale2, -offset[scores.half_of(i)]));
+      scores[i] = fast_exp2(fmaf(scores[i], scale2, -step.offset[scores.half_of(i)]));
       sum_[scores.half_of(i)] += scores[i];
     }
-    return moves;
   }
 
   __device__ RowTotal finish(int half, float scale, float sink) const {
@@ -101,6 +112,40 @@ class OnlineSoftmax {
 
  private:
   static constexpr float kSlack = 8.f;
+
+  /// Whether any score of the warp passes its row's limit. `tile_top` gets the thread's largest.
+  template <int kColumns>
+  __device__ bool passes_limits(const Accumulator<kColumns>& scores, float (&tile_top)[2]) {
+    float top[2][2];
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      float& chain = top[scores.half_of(i)][i % 2];
+      chain = i < 4 ? scores[i] : fmaxf(chain, scores[i]);
+    }
+    tile_top[0] = fmaxf(top[0][0], top[0][1]);
+    tile_top[1] = fmaxf(top[1][0], top[1][1]);
+    largest_[0] = fmaxf(largest_[0], tile_top[0]);
+    largest_[1] = fmaxf(largest_[1], tile_top[1]);
+    return any_passes(tile_top[0], tile_top[1]);
+  }
+
+  /// The same for max(score, 0), whose bits are in the order of integers. Hopper takes the largest of three
+  /// integers in one instruction, but only of two floats.
+  template <int kColumns>
+  __device__ bool may_pass_limits(const Accumulator<kColumns>& scores) const {
+    int top[2][2] = {};
+#pragma unroll
+    for (int i = 0; i < scores.kSize; i += 2) {
+      int& chain = top[scores.half_of(i)][i / 4 % 2];
+      chain = max(max(chain, __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
+    }
+    return any_passes(__int_as_float(max(top[0][0], top[0][1])), __int_as_float(max(top[1][0], top[1][1])));
+  }
+
+  __device__ bool any_passes(float first, float second) const {
+    const bool holds = first <= limit_[0] && second <= limit_[1];
+    return __any_sync(kAllLanes, !holds);
+  }
 
   float reference_[2] = {-kInfinity, -kInfinity};  // an unscaled score
   float limit_[2] = {kNaN, kNaN};                  // the largest score it serves; NaN serves none

@@ -25,15 +25,15 @@ struct QueryTile : HeldHeadValue<typename Traits::Score>, HeldPlace<typename Tra
   float sink;
   int tile;  // in the whole batch, under a band
 
-  /// Returns the tile's first row in its sequence.
+  /// Returns the first row in its sequence of a tile of `tile_rows`.
   template <class Params>
-  __device__ int describe(const Params& params, const Placement& placement) {
+  __device__ int describe(const Params& params, const Placement& placement, int tile_rows = kRows) {
     const auto& [sequence, head, rank, tiles] = placement;
     const auto& [queries, keys, batch, first_shared_tile, number] = sequence;
     const int own_tile = walk.tile_of_rank(params, batch, head, rank, tiles);
-    const int row = own_tile * kRows;
-    const int real = smaller(queries.length - row, kRows);
-    walk.describe(params, sequence, head, row, real, kRows);
+    const int row = own_tile * tile_rows;
+    const int real = smaller(queries.length - row, tile_rows);
+    walk.describe(params, sequence, head, row, real, tile_rows);
     rows = queries.extent - row;
     real_rows = real;
     out = static_cast<u16*>(params.out.data) + params.out.offset(batch, queries.start + row, head);

@@ -37,21 +37,22 @@ __device__ Sequence sequence_of_query_tile(const Sequences& all, int tile) {
 }
 
 /// With `kByHead`, a dense batch goes through all sequences of one head before the next head, so that they
-/// find the bias that they share in L2.
+/// find the bias that they share in L2. `tile_rows` is for a kernel whose launch chooses the size of a tile.
 template <Side kSide, int kTileRows, bool kByHead = false>
-__device__ Placement place(const Sequences& all, const Schedule& schedule, u32 ticket) {
+__device__ Placement place(const Sequences& all, const Schedule& schedule, u32 ticket,
+                           int tile_rows = kTileRows) {
   constexpr bool kByQuery = kSide == Side::kQueries;
   Placement placement = {};
   const u32 heads = schedule.heads;
   if (ticket / heads >= static_cast<u32>(kByQuery ? all.query_tiles : all.key_tiles)) return placement;
 
   // The heads of a dense batch's sequences, being alike, form one long row of columns.
-  u32 tiles = ceil_div(kByQuery ? all.query_tokens : all.key_tokens, kTileRows);
+  u32 tiles = ceil_div(kByQuery ? all.query_tokens : all.key_tokens, tile_rows);
   const u32 columns = all.batch * heads;
   if (all.packed) {
     placement.sequence = (kByQuery ? all.of_query_tile : all.of_key_tile)[ticket / heads];
     const Span& span = kByQuery ? placement.sequence.queries : placement.sequence.keys;
-    tiles = ceil_div(span.extent, kTileRows);
+    tiles = ceil_div(span.extent, tile_rows);
     if (tiles == 0) return placement;
     ticket -= span.first_tile * heads;
   }

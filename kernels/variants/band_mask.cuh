@@ -81,11 +81,13 @@ struct BandKeyWalk {
     const int length = key_length - key;
     mask_from(scores, {smaller(end, length), smaller(end + 8, length)});
   }
-  __device__ void hide(Accumulator<kKeys>& scores, const Band& band, int row, int key) const {
+  /// Both tests, on a tile's columns from `kFirst` to `kColumns`.
+  template <int kFirst = 0, int kColumns>
+  __device__ void hide(Accumulator<kColumns>& scores, const Band& band, int row, int key) const {
     const int begin = diagonal - key + row - band.left;
     const int end = diagonal - key + row + band.right + 1;
     const int length = key_length - key;
-    mask_outside(scores, {begin, begin + 8}, {smaller(end, length), smaller(end + 8, length)});
+    mask_outside<kFirst>(scores, {begin, begin + 8}, {smaller(end, length), smaller(end + 8, length)});
   }
 };
 

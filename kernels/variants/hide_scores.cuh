@@ -35,8 +35,9 @@ __device__ void mask_unselected(Accumulator<kColumns>& scores, IsSelected is_sel
 }
 
 /// Sets to -inf the columns before `begin` and from `end` on. One instruction turns several bits into
-/// predicates, so this is cheaper than a comparison for each score.
-template <int kColumns>
+/// predicates, so this is cheaper than a comparison for each score. It leaves the columns before `kFirst`,
+/// a multiple of 8, as they are.
+template <int kFirst = 0, int kColumns>
 __device__ void mask_outside(Accumulator<kColumns>& scores, const int (&begin)[2], const int (&end)[2]) {
   static_assert(kColumns <= 128, "a row's bits must fit in a word");
   const auto bits_from = [](int column) {
@@ -48,7 +49,7 @@ __device__ void mask_outside(Accumulator<kColumns>& scores, const int (&begin)[2
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
 #pragma unroll
-    for (int bit = 0; bit < kColumns / 4; ++bit) {
+    for (int bit = kFirst / 4; bit < kColumns / 4; ++bit) {
       if (!(words[half] & 1u << bit)) scores[bit / 2 * 4 + 2 * half + bit % 2] = -kInfinity;
     }
   }

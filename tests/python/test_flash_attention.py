@@ -80,6 +80,13 @@ def test_many_more_short_items_than_multiprocessors(gpu, width):
 
 
 @every_mask
+@pytest.mark.parametrize("lengths", [(257, 257), (500, 512), (1100, 77), (330, 150)], ids=variant_id)
+def test_many_heads_whose_keys_all_fit_in_shared_memory(gpu, lengths, mask):
+    """The forward's items then have up to 512 queries."""
+    dense(gpu, *lengths, batch=40, heads=(15, 5), sink=True, **mask).check()
+
+
+@every_mask
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257, 385])
 def test_lengths_around_tile_edges(device, length, mask):
     for width in (64, 128):

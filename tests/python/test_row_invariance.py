@@ -1,6 +1,7 @@
 """The bits of a query's output and LSE depend only on that query and on the keys that it sees."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -65,6 +66,29 @@ def test_dense_attention(device, settings, dtype, width):
         *packed, cu_seqlens_q=offsets, cu_seqlens_k=offsets, return_lse=True, **settings
     )
     assert_rows({"out": out[77 : 77 + LENGTH], "lse": lse.T[77 : 77 + LENGTH]}, slice(None))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("batch", "length", "width"), [(300, 197, 64), (2, 8300, 256), (2, 6500, 192)])
+def test_larger_work_items(gpu, batch, length, width, causal):
+    """On Hopper, many short sequences get items of more queries, and long ones of wide heads pairs of CTAs.
+    A few rows of one sequence get neither."""
+    whole = q, k, v = [
+        random(batch, length, heads, width, device=gpu, dtype=BF16, std=STD) for heads in (4, 2, 2)
+    ]
+    attend = partial(foveal.flash_attn_func, causal=causal, return_lse=True)
+    out, lse = attend(*whole)
+    for begin in range(0, length, 1000):
+        rows = slice(begin, begin + 1000)
+        keys = slice(rows.stop if causal else None)
+        own_out, own_lse = attend(q[-1:, rows], k[-1:, keys], v[-1:, keys])
+        assert_identical({"out": own_out, "lse": own_lse}, {"out": out[-1:, rows], "lse": lse[-1:, :, rows]})
+
+    offsets = int32(list(range(0, batch * length + 1, length)), gpu)
+    packed = foveal.flash_attn_varlen_func(
+        *(x.flatten(0, 1) for x in whole), cu_seqlens_q=offsets, cu_seqlens_k=offsets, causal=causal
+    )
+    assert_identical({"out": packed}, {"out": out.flatten(0, 1)})
 
 
 @pytest.mark.parametrize(("keys", "heads"), list(itertools.product(["causal", "window", "indices"], [3, 64])))

@@ -179,20 +179,28 @@ std::vector<Copy> start_box(Cta& cta, u32 to, const TensorMap& map, const std::v
   return copies;
 }
 
-Action tensor_load(const Instruction& in) {
-  return in_each_lane([arguments = in.arguments](Warp& warp, int lane) {
-    TensorMap map;
-    std::memcpy(&map, warp.access(Space::kGeneric, warp.address(arguments[1], lane), 128, 64, lane),
-                sizeof map);
-    std::vector<i64> corner;
-    for (std::size_t i = 1; i < arguments[1].items.size(); ++i)
-      corner.push_back(static_cast<i32>(warp.row(arguments[1].items[i])[lane]));
-    if (map.magic != TensorMap::kMagic || map.rank != corner.size())
-      throw Fault("not a tensor map of this rank");
-    const auto to = static_cast<u32>(warp.address(arguments[0], lane));
-    warp.access(Space::kShared, to, kChunk, 128, lane);
-    track(mbarrier_at(warp, warp.address(arguments[2], lane)), start_box(warp.cta, to, map, corner));
-  });
+Action tensor_load(Instruction& in) {
+  return in_each_lane(
+      [arguments = in.arguments, is_multicast = in.take("multicast::cluster")](Warp& warp, int lane) {
+        TensorMap map;
+        std::memcpy(&map, warp.access(Space::kGeneric, warp.address(arguments[1], lane), 128, 64, lane),
+                    sizeof map);
+        std::vector<i64> corner;
+        for (std::size_t i = 1; i < arguments[1].items.size(); ++i)
+          corner.push_back(static_cast<i32>(warp.row(arguments[1].items[i])[lane]));
+        if (map.magic != TensorMap::kMagic || map.rank != corner.size())
+          throw Fault("not a tensor map of this rank");
+        const auto to = static_cast<u32>(warp.address(arguments[0], lane));
+        warp.access(Space::kShared, to, kChunk, 128, lane);
+        const auto filled = static_cast<u32>(warp.address(arguments[2], lane));
+        if (!is_multicast) return track(mbarrier_at(warp, filled), start_box(warp.cta, to, map, corner));
+        const u32 ranks = warp.row(arguments.at(3).items[0])[lane] & 0xffff;
+        for (u32 rank = 0; ranks >> rank != 0; ++rank) {
+          const u32 tag = (rank + 1) << kRankShift;
+          if ((ranks >> rank & 1) != 0)
+            track(mbarrier_at(warp, filled | tag), start_box(warp.cta, to | tag, map, corner));
+        }
+      });
 }
 
 u32 bulk_bytes(Warp& warp, const Argument& size, int lane) {

@@ -11,6 +11,13 @@ __device__ inline int cluster_rank() {
   return rank;
 }
 
+/// 1 in a launch without clusters.
+__device__ inline int cluster_size() {
+  int size;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
+}
+
 /// Every thread of a cluster calls this once its block's barriers are initialised, and may then use those of
 /// the other blocks. It orders nothing else, and so does not wait for earlier accesses to global memory.
 __device__ inline void sync_cluster() {
@@ -29,6 +36,15 @@ class Peer {
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::
             "r"(map(address)),
         "r"(map(received.address())), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        : "memory");
+  }
+
+  /// One arrival for a whole warp.
+  __device__ void arrive_as_warp(const Barrier& barrier) const {
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cluster.b64 _, [%0], %1; }" ::
+            "r"(map(barrier.address())),
+        "n"(Barrier::kParts)
         : "memory");
   }
 

@@ -95,6 +95,8 @@ class Barrier {
   }
 
  private:
+  friend class Peer;
+
   // compute-sanitizer's racecheck does not see that an elected lane arrives for its whole warp. With
   // FOVEAL_RACECHECK defined, an arrival has 32 parts, so that each lane can make one.
 #ifdef FOVEAL_RACECHECK

@@ -33,6 +33,22 @@ __device__ void load_rows(Tile<kRows, kColumns>& tile, Barrier& filled, const Te
   }
 }
 
+/// Loads every other panel into both blocks of a cluster of two, and counts it towards the barriers of both.
+template <int kRows, int kColumns>
+__device__ void load_rows_for_pair(Tile<kRows, kColumns>& tile, Barrier& filled, const TensorMap& map,
+                                   RowCoordinates at, int first_panel) {
+  constexpr u16 kBothBlocks = 0b11;
+#pragma unroll
+  for (int panel = first_panel; panel < tile.kPanels; panel += 2) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(tile.panel_address(panel)),
+        "l"(&map), "r"(filled.address()), "r"(panel * kPanelColumns), "r"(at.row), "r"(at.head),
+        "r"(at.outer), "r"(kRowLimit), "h"(kBothBlocks)
+        : "memory");
+  }
+}
+
 /// Brings what `load_rows` would read into L2.
 template <int kColumns>
 __device__ void prefetch_rows(const TensorMap& map, RowCoordinates at) {

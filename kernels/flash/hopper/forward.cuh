@@ -1,185 +1,26 @@
 // The flash attention forward.
 //
-// A block stays resident and draws work items: one head of 64 queries for each of its compute warpgroups.
-// One producer warp draws the items and posts them to the others, and three load Q, K and V.
-// The one for K also loads the bias, if that is staged.
+// A block stays resident and draws work items. An item is one head of a few *parts* of 64 queries, and a
+// compute warpgroup takes one part at a time.
 //
 // In each step a compute warpgroup starts S = Q Kᵀ for one tile of keys and O += P V for the tile before,
 // and takes the softmax of S while the second product runs. One warpgroup's softmax also runs under
 // another's products; they fall into that rhythm without barriers. The steps run on across
-// items: the first S of an item starts beside the last P V of the item before.
+// parts: the first S of a part starts beside the last P V of the part before.
 //
 // Three warpgroups span more queries than a tile has keys, so each passes over the tiles that it does not
-// see. They take the parts of the items in rotation, which evens out their work.
+// see. The parts are dealt to them in rotation, which evens out their work. If all of an item's tiles fit in
+// the rings at once, it may have more than three parts.
+//
+// Two blocks may form a pair, whose items have two parts for each. They load each tile of K and V together.
 #pragma once
 
 #include "arch/sm90/wgmma.cuh"
-#include "flash/hopper/bounded_rows.cuh"
-#include "flash/hopper/params.hpp"
-#include "flash/queries.cuh"
+#include "flash/hopper/forward_loaders.cuh"
 
 namespace foveal::hopper {
 
-template <class Element_, class Score_, class Mask_, FlashForwardPlan kPlan>
-struct FlashForwardTraits {
-  using Element = Element_;
-  using Score = Score_;
-  using Mask = Mask_;
-  static constexpr int kHeadDim = kPlan.head_dim;
-  static constexpr int kValueDim = kPlan.value_dim;
-  static constexpr int kWarpgroups = kPlan.warpgroups;
-  static constexpr int kKeys = kPlan.tile_keys;
-  static constexpr int kStages = kPlan.stages;
-  static constexpr int kQueryStages = kPlan.query_stages;
-  static constexpr bool kQueriesInRegisters = kPlan.queries_in_registers;
-  static constexpr bool kSkipsTiles = kPlan.skips_tiles;
-
-  static constexpr int kQueries = kWarpgroups * kWarpgroupRows;
-  static constexpr bool kDrawsBatches = kWarpgroups == 3;
-  static constexpr int kComputeRegisters = kWarpgroups == 2 ? 240 : 160;
-  static constexpr int kProducerRegisters = kWarpgroups == 2 ? 24 : 32;
-};
-
 namespace forward {
-
-/// The next items are drawn when so many tiles of K remain to be loaded.
-inline constexpr int kLeadTiles = 3;
-
-/// An empty range of keys ends the block.
-template <class Traits>
-struct Work : QueryTile<Traits> {
-  RowCoordinates queries;
-  RowCoordinates keys;  // of key 0
-  /// For each 64 queries, if the warpgroups skip tiles. It is empty if they have nothing to write.
-  KeyRange own_keys[Traits::kSkipsTiles ? Traits::kWarpgroups : 1];
-
-  __device__ bool is_stop() const { return this->walk.key_end == 0; }
-};
-
-template <class Traits, bool = Traits::Score::kStagesBias>
-struct BiasStages {};
-
-template <class Traits>
-struct BiasStages<Traits, true> {
-  Tile<Traits::kQueries, Traits::kKeys> bias[Traits::kStages];
-};
-
-template <class Traits>
-struct SharedPlan : BiasStages<Traits> {
-  Tile<Traits::kQueries, Traits::kHeadDim> q[Traits::kQueryStages];
-  Tile<Traits::kKeys, Traits::kHeadDim> k[Traits::kStages];
-  Tile<Traits::kKeys, Traits::kValueDim> v[Traits::kStages];
-  Ring<Traits::kQueryStages> q_ring;
-  Ring<Traits::kStages> k_ring;
-  Ring<Traits::kStages> v_ring;
-  Mailbox<Work<Traits>, 2 * kLargestBatch> work;
-  Barrier wants_work;  // a phase for each batch of items
-  Ring<Traits::kStages> bias_ring;
-};
-
-template <class Traits>
-__device__ void describe_work(const FlashForwardParams& params, u32 ticket, Work<Traits>& work) {
-  const Sequences& all = params.sequences;
-  const Placement placement =
-      place<Side::kQueries, Traits::kQueries, Traits::Score::kStagesBias>(all, params.schedule, ticket);
-  const auto& [sequence, head, rank, tiles] = placement;
-  if (tiles == 0) {
-    work.walk.key_end = 0;
-    return;
-  }
-  const int row = work.describe(params, placement);
-  work.queries = locate_row(all.packed, sequence.batch, sequence.queries, head, row);
-  work.keys = locate_row(all.packed, sequence.batch, sequence.keys, head / params.heads_per_kv, 0);
-  if constexpr (Traits::kSkipsTiles) {
-#pragma unroll 1
-    for (int part = 0; part < Traits::kWarpgroups; ++part) {
-      const int first = part * kWarpgroupRows;
-      const int end = smaller(first + kWarpgroupRows, work.real_rows);
-      work.own_keys[part] = first < work.rows ? work.walk.part(params.band, first, end) : KeyRange{};
-    }
-  }
-}
-
-/// Loads the tile of K or V that begins at `key`.
-template <class Traits, class Buffer>
-__device__ void load_key_tile(const TensorMap& map, RowCoordinates keys, int key, Buffer* tiles,
-                              Ring<Traits::kStages>& ring, u32 use) {
-  load_rows(tiles[ring.stage(use)], ring.acquire(use, Buffer::kBytes), map,
-            {keys.outer, keys.head, keys.row + key});
-}
-
-/// To describe an item takes longer than to compute a short one of narrow heads. Those come in batches, and a
-/// whole warp describes them, a lane each. Otherwise one thread calls this, which needs fewer registers.
-template <class Traits>
-__device__ void draw_work(const FlashForwardParams& params, SharedPlan<Traits>& shared) {
-  constexpr bool kIsWarp = Traits::kDrawsBatches;
-  const int batch = kIsWarp ? params.schedule.batch : 1;
-  const int lane = kIsWarp ? lane_index() : 0;
-  for (u32 round = 0;; ++round) {
-    // Even the first ticket is drawn: a block that waits for a free SM must not hold back a long item.
-    u32 ticket = round * gridDim.x + blockIdx.x;
-    if (params.schedule.ticket && lane == 0) ticket = atomicAdd(params.schedule.ticket, batch);
-    if constexpr (kIsWarp) ticket = uniform(ticket) + lane;
-    bool is_stop = false;
-    if (lane < batch) {
-      const u32 item = round * batch + lane;
-      Work<Traits>& work = shared.work.draft(item);
-      describe_work<Traits>(params, ticket, work);
-      is_stop = work.is_stop();
-      shared.work.send(item);
-    }
-    if (kIsWarp ? __any_sync(kAllLanes, is_stop) : is_stop) return;
-    shared.wants_work.wait(round);
-  }
-}
-
-template <class Traits>
-__device__ void load_keys(const FlashForwardParams& params, SharedPlan<Traits>& shared) {
-  prefetch_descriptor(params.k);
-  u32 use = 0;
-  shared.work.for_each([&](u32 item, const Work<Traits>& work) {
-    const RowCoordinates keys = work.keys;
-    const int end = work.walk.key_end;
-    bool must_ask = !Traits::kDrawsBatches || (item & (params.schedule.batch - 1)) == 0;
-    for (int step = work.walk.key_begin; step < end; step = work.walk.after(step), ++use) {
-      if (must_ask && end - step <= kLeadTiles * Traits::kKeys) {
-        shared.wants_work.arrive();
-        must_ask = false;
-      }
-      const int key = work.walk.key_at(step);
-      load_key_tile<Traits>(params.k, keys, key, shared.k, shared.k_ring, use);
-      if constexpr (Traits::Score::kStagesBias) {
-        auto& tile = shared.bias[shared.bias_ring.stage(use)];
-        load_rows(tile, shared.bias_ring.acquire(use, tile.kBytes), params.bias, work.queries, key);
-      }
-    }
-  });
-}
-
-template <class Traits>
-__device__ void load_values(const FlashForwardParams& params, SharedPlan<Traits>& shared) {
-  prefetch_descriptor(params.v);
-  u32 use = 0;
-  shared.work.for_each([&](u32, const Work<Traits>& work) {
-    const RowCoordinates keys = work.keys;
-    const int end = work.walk.key_end;
-    for (int step = work.walk.key_begin; step < end; step = work.walk.after(step), ++use)
-      load_key_tile<Traits>(params.v, keys, work.walk.key_at(step), shared.v, shared.v_ring, use);
-  });
-}
-
-template <class Traits>
-__device__ void load_queries(const FlashForwardParams& params, SharedPlan<Traits>& shared) {
-  prefetch_descriptor(params.q);
-  shared.work.for_each([&](u32 item, const Work<Traits>& work) {
-    const RowCoordinates at = work.queries;
-    if constexpr (!Traits::kQueriesInRegisters) {
-      prefetch_rows<Traits::kHeadDim>(params.q, at);
-    }
-    auto& tile = shared.q[shared.q_ring.stage(item)];
-    load_rows(tile, shared.q_ring.acquire(item, tile.kBytes), params.q, at);
-  });
-}
 
 /// One compute warpgroup. A long score function would keep its steps from being inlined, and a call
 /// serialises the `wgmma`s.
@@ -187,20 +28,20 @@ template <class Traits>
 class Attender {
  public:
   __device__ Attender(const FlashForwardParams& params, SharedPlan<Traits>& shared, int warpgroup)
-      : params_(params), shared_(shared), warpgroup_(warpgroup) {}
+      : params_(params), shared_(shared), warpgroup_(warpgroup), part_(Traits::first_part() + warpgroup) {}
 
   __device__ __forceinline__ void run() {
     if constexpr (Traits::kSkipsTiles) {
       while (!uniform(shared_.work.receive(item_).is_stop())) {
-        if (has_rows()) {
-          run_items();
+        if (has_part()) {
+          run_parts();
         } else {
           skip_item();
         }
         __syncwarp();  // Without it, ptxas takes the loop for divergent and uses no uniform registers.
       }
     } else if (!shared_.work.receive(0).is_stop()) {
-      run_items();
+      run_parts();
     }
   }
 
@@ -208,90 +49,132 @@ class Attender {
   using Element = typename Traits::Element;
   using Scores = Accumulator<Traits::kKeys>;
 
+  /// A part's last tile is narrowed to the keys that it sees, in steps of so many.
+  static constexpr int kNarrowing = 32;
+  static constexpr int kWidestNarrow = Traits::kNarrowsTiles ? Traits::kKeys - kNarrowing : 0;
+  /// Other scores may grow from tile to tile, as ALiBi's do, and would seldom pass the screen.
+  static constexpr bool kScreens = Traits::Score::kIsPlain;
+
+  /// A part whose tiles have all been weighed.
   struct Ending {
-    float factor[2];
+    u32 item;
+    int part;
+    u32 last_use;
+    bool releases;
+    u32 tiles_after;  // to skip
+    float factors[2];
   };
 
   /// Runs the pipeline from empty until it has to drain.
-  __device__ __forceinline__ void run_items() {
+  __device__ __forceinline__ void run_parts() {
     softmax_ = {};
-    skip_tiles(tiles_before());
-    begin_item();
+    begin_part();
     Scores scores;
     start_scores(scores);
     draw();
     wait_products<0>(scores);
-    weigh(scores, true);
-    round_weights(scores);
+    weigh</*kIsFirst=*/true>(scores, [](bool) {});
     out_.clear();
 
+    Ending ending;
     for (;;) {
-      while (key_ < key_end_) step_within_item();
-      ++item_;
-      if (must_drain()) break;
-      step_into_item();
+      while (key_ + kWidestNarrow < key_end_) step_within_part<Traits::kKeys>();
+      if constexpr (Traits::kNarrowsTiles) {
+        if (key_ < key_end_) step_narrowly<kNarrowing>(key_end_ - key_);
+      }
+      ending = leave_part();
+      if (must_drain(ending)) break;
+      step_into_part(ending);
     }
 
-    start_values(use_ - 1);
-    const Ending ending = end_rows();
+    start_values(ending.last_use);
+    end_rows(ending);
     wait_products<0>(out_);
-    if constexpr (Traits::kSkipsTiles) shared_.v_ring.release(use_ - 1);
-    skip_tiles(tiles_after());
+    if (ending.releases) release(shared_.v_ring, ending.last_use);
+    skip_tiles(ending.tiles_after);
     write_rows(ending);
   }
 
-  __device__ __forceinline__ void step_within_item() {
-    Scores scores;
+  /// The keys left out would have had weights of 0, so the bits are those of a full step.
+  template <int kWidth>
+  __device__ __forceinline__ void step_narrowly(int keys) {
+    if constexpr (kWidth < kWidestNarrow) {
+      if (keys > kWidth) return step_narrowly<kWidth + kNarrowing>(keys);
+    }
+    step_within_part<kWidth>();
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void step_within_part() {
+    Accumulator<kWidth> scores;
     start_scores(scores);
     start_values(use_ - 1);
     draw();
     wait_products<1>(scores);
-    const bool must_correct = weigh(scores, false);
-    wait_products<0>(out_);
-    shared_.v_ring.release(use_ - 2);
-    if (must_correct) out_.scale_rows(corrections_);
-    round_weights(scores);
+    weigh</*kIsFirst=*/false>(scores, [&](bool must_correct) {
+      wait_products<0>(out_, weights_);
+      if (releases()) release(shared_.v_ring, use_ - 2);
+      if (must_correct) out_.scale_rows(corrections_);
+    });
   }
 
-  __device__ __forceinline__ void step_into_item() {
-    const u32 last_use = use_ - 1;
-    skip_tiles(tiles_after() + tiles_before());
-    begin_item();
+  __device__ __forceinline__ void step_into_part(Ending& ending) {
+    skip_tiles(ending.tiles_after);
+    begin_part();
     Scores scores;
     start_scores(scores);
-    start_values(last_use);
-    const Ending ending = end_rows();
+    start_values(ending.last_use);
+    end_rows(ending);
     softmax_ = {};
     draw();
     wait_products<1>(scores);
-    weigh(scores, true);
-    wait_products<0>(out_);
-    shared_.v_ring.release(last_use);
-    round_weights(scores);
+    weigh</*kIsFirst=*/true>(scores, [&](bool) {
+      wait_products<0>(out_, weights_);
+      if (ending.releases) release(shared_.v_ring, ending.last_use);
+    });
     write_rows(ending);
     out_.clear();
   }
 
-  __device__ const KeyRange& own_keys(u32 item) const { return shared_.work[item].own_keys[part(item)]; }
-  __device__ bool has_rows() const { return uniform(own_keys(item_).end) > 0; }
+  __device__ bool has_part() const { return part_ < uniform(work().part_count); }
 
-  /// The tiles to skip at the start of the current item, and at the end of the one before.
-  __device__ u32 tiles_before() const {
-    if constexpr (!Traits::kSkipsTiles) return 0;
-    return static_cast<u32>(uniform(own_keys(item_).begin - walk().key_begin)) / Traits::kKeys;
-  }
-  __device__ u32 tiles_after() const {
-    if constexpr (!Traits::kSkipsTiles) return 0;
-    return ceil_div<u32>(uniform(shared_.work[item_ - 1].walk.key_end), Traits::kKeys) -
-           static_cast<u32>(key_) / Traits::kKeys;
+  /// Whether this is the warpgroup's last part of the item, and so gives its tiles back.
+  __device__ bool releases() const { return !Traits::kSkipsTiles || is_last_part_; }
+
+  __device__ void release(Ring<Traits::kStages>& ring, u32 use) {
+    ring.release(use);
+    if (Traits::is_paired()) Peer(cluster_rank() ^ 1).arrive_as_warp(ring.released(use));
   }
 
-  /// Whether the pipeline cannot run on into the current item. The tile of V that it holds must not keep
-  /// those that it skips from being loaded, and the item is sent only once all earlier keys are.
-  __device__ bool must_drain() const {
-    if constexpr (!Traits::kSkipsTiles) return shared_.work.receive(item_).is_stop();
-    if (tiles_after() >= Traits::kStages || uniform(shared_.work.receive(item_).is_stop())) return true;
-    return !has_rows() || tiles_after() + tiles_before() >= Traits::kStages;
+  /// Moves on to the warpgroup's next part, which may lie beyond the next item.
+  __device__ Ending leave_part() {
+    Ending ending = {item_, part_, use_ - 1, releases(), 0};
+    if constexpr (Traits::kSkipsTiles) {
+      ++turn_;
+      part_ += Traits::kWarpgroups;
+      if (!is_last_part_) {
+        use_ = first_use_;
+        return ending;
+      }
+      ending.tiles_after = uniform(work().parts[ending.part].tiles_after);
+      part_ -= uniform(work().part_count);
+    }
+    ++item_;
+    return ending;
+  }
+
+  /// Whether the pipeline cannot run on into the current part. The tile of V that it holds must not be among
+  /// those that it skips, nor keep them from being loaded, and an item is sent only once all earlier keys
+  /// are.
+  __device__ bool must_drain(const Ending& ending) const {
+    if constexpr (Traits::kSkipsTiles) {
+      if (!ending.releases) return uniform(work().parts[part_].tiles_before) > 0;
+      if (ending.tiles_after >= Traits::kStages || uniform(shared_.work.receive(item_).is_stop()))
+        return true;
+      return !has_part() || ending.tiles_after + uniform(work().parts[part_].tiles_before) >= Traits::kStages;
+    } else {
+      return shared_.work.receive(item_).is_stop();
+    }
   }
 
   __device__ void skip_tiles(u32 count) {
@@ -305,33 +188,45 @@ class Attender {
   }
 
   __device__ void skip_item() {
-    shared_.q_ring.wait_filled(item_);
-    shared_.q_ring.release(item_);
-    skip_tiles(ceil_div<u32>(uniform(walk().key_end - walk().key_begin), Traits::kKeys));
+    skip_tiles(uniform(work().tiles()));
+    part_ -= uniform(work().part_count);
     shared_.work.release(item_++);
   }
 
-  __device__ void begin_item() {
-    const Work<Traits>& work = shared_.work[item_];
-    key_ = uniform(Traits::kSkipsTiles ? own_keys(item_).begin : work.walk.key_begin);
-    key_end_ = uniform(Traits::kSkipsTiles ? own_keys(item_).end : work.walk.key_end);
-    full_begin_ = uniform(work.walk.full_begin(params_.band, first_row() + kWarpgroupRows - 1));
-    full_end_ = uniform(work.walk.full_end(params_.band, first_row()));
-    find_bits();
-    shared_.q_ring.wait_filled(item_);
-    if constexpr (Traits::kQueriesInRegisters) {
-      query_tile().read(queries_, first_row());
+  __device__ void begin_part() {
+    if constexpr (Traits::kSkipsTiles) {
+      const Part part = work().parts[part_];
+      is_last_part_ = part_ + Traits::kWarpgroups >= uniform(work().part_count);
+      set_keys(part.keys, part.full);
+      first_use_ = use_;
+      if (is_last_part_) {
+        skip_tiles(uniform(part.tiles_before));
+      } else {
+        use_ += uniform(part.tiles_before);
+      }
+    } else {
+      set_keys({walk().key_begin, walk().key_end}, work().full_keys(params_.band, first_row()));
     }
+    find_bits();
+    query_ring().wait_filled(turn());
+    if constexpr (Traits::kQueriesInRegisters) query_tile().read(queries_, 0);
     shared_.k_ring.wait_filled(use_);
   }
 
-  __device__ void start_scores(Scores& scores) {
-    bits_.read(params_, shared_.work[item_], key_, part(item_), fragment_row());
+  __device__ void set_keys(KeyRange keys, KeyRange full) {
+    key_ = uniform(keys.begin);
+    key_end_ = uniform(keys.end);
+    full_begin_ = uniform(full.begin);
+    full_end_ = uniform(full.end);
+  }
+
+  __device__ void start_scores(auto& scores) {
+    bits_.read(params_, shared_.work[item_], key_, part_, fragment_row());
     const auto keys = shared_.k[shared_.k_ring.stage(use_)].rows();
     if constexpr (Traits::kQueriesInRegisters) {
       start_product<Element, Traits::kHeadDim>(scores, queries_, keys, Sum::kReplace);
     } else {
-      start_product<Element, Traits::kHeadDim>(scores, query_tile().rows(first_row()), keys, Sum::kReplace);
+      start_product<Element, Traits::kHeadDim>(scores, query_tile().rows(), keys, Sum::kReplace);
     }
   }
 
@@ -348,24 +243,39 @@ class Attender {
       kept_ = shared_.work[item_].kept_weights(params_, own_row(), bits_.key(key_));
   }
 
-  /// Turns a tile's scores into weights and moves on to the next. Returns whether `out_` needs correcting.
-  __device__ __forceinline__ bool weigh(Scores& scores, bool is_first) {
-    shared_.k_ring.release(use_);
-    if (Traits::kQueriesInRegisters ? is_first : walk().after(key_) >= key_end_)
-      shared_.q_ring.release(item_);
+  /// Turns a tile's scores into `weights_` and moves on to the next. `end_values(must_correct)` waits for the
+  /// product that still reads the old ones.
+  template <bool kIsFirst>
+  __device__ __forceinline__ void weigh(auto& scores, auto end_values) {
+    if (releases()) release(shared_.k_ring, use_);
+    if (Traits::kQueriesInRegisters ? kIsFirst : walk().after(key_) >= key_end_) query_ring().release(turn());
     if constexpr (!Traits::Score::kIsPlain) shape(scores);
     mask(scores);
     ++use_;
     key_ = walk().after(key_);
     find_bits();
-    const bool must_correct = softmax_.advance(scores, params_.scales.outer, corrections_);
-    // This wait also keeps ptxas from hoisting the wait for P V above the exponentials.
-    pin(scores);
-    if (key_ < key_end_) shared_.k_ring.wait_filled(use_);
-    return must_correct;
+    const float scale = params_.scales.outer;
+    const auto step = softmax_.template follow<(kScreens && !kIsFirst)>(scores, scale, corrections_);
+    if constexpr (Traits::kRoundsEarly) {
+      end_values(step.moves);
+      softmax_.exponentiate(scores, scale, step);
+      round_weights(scores);
+      pin(weights_);
+      await_keys();
+    } else {
+      softmax_.exponentiate(scores, scale, step);
+      pin(scores);
+      await_keys();  // It also keeps ptxas from hoisting the wait for P V above the exponentials.
+      end_values(step.moves);
+      round_weights(scores);
+    }
   }
 
-  __device__ __forceinline__ void shape(Scores& scores) {
+  __device__ void await_keys() {
+    if (key_ < key_end_) shared_.k_ring.wait_filled(use_);
+  }
+
+  __device__ __forceinline__ void shape(auto& scores) {
     const PairSites sites = shared_.work[item_].sites(params_, own_row(), bits_.key(key_));
     if constexpr (Traits::Score::kStagesBias) {
       Fragment<Traits::kKeys> bias;
@@ -379,52 +289,69 @@ class Attender {
     }
   }
 
-  __device__ __forceinline__ void round_weights(const Scores& scores) {
-    weights_ = to_fragment<Element>(scores);
+  template <int kWidth>
+  __device__ __forceinline__ void round_weights(const Accumulator<kWidth>& scores) {
+    const Fragment<kWidth> rounded = to_fragment<Element>(scores);
+#pragma unroll
+    for (int i = 0; i < weights_.kSize; ++i) weights_.pairs[i] = i < rounded.kSize ? rounded.pairs[i] : 0;
     if constexpr (Traits::Score::kDrops) kept_.apply(weights_);
   }
 
   __device__ void find_bits() { bits_.find(walk(), key_, first_row()); }
 
-  __device__ void mask(Scores& scores) const {
+  template <int kWidth>
+  __device__ void mask(Accumulator<kWidth>& scores) const {
     const Work<Traits>& work = shared_.work[item_];
     bits_.mask(scores);
-    if (bits_.key(key_) < full_begin_ || bits_.key(key_) + Traits::kKeys > full_end_)
-      work.walk.hide(scores, params_.band, own_row(), bits_.key(key_));
+    const int key = bits_.key(key_);
+    if constexpr (kWidth > kNarrowing && kWidth < Traits::kKeys) {
+      // The end of a sequence cuts only the last columns of a narrowed tile.
+      constexpr int kWhole = kWidth - kNarrowing;
+      if (key >= full_begin_ && key + kWhole <= full_end_)
+        return work.walk.template hide<kWhole>(scores, params_.band, own_row(), key);
+    }
+    if (key < full_begin_ || key + kWidth > full_end_) work.walk.hide(scores, params_.band, own_row(), key);
   }
 
-  /// Writes the LSE of the item before the current one.
-  __device__ Ending end_rows() const {
-    Ending ending;
-    shared_.work[item_ - 1].end_rows(softmax_, params_, own_row(item_ - 1), ending.factor);
-    return ending;
+  /// Writes the LSE, and finds the factors.
+  __device__ void end_rows(Ending& ending) const {
+    shared_.work[ending.item].end_rows(softmax_, params_, own_row(ending.part), ending.factors);
   }
 
-  /// Writes the output of the item before the current one.
   __device__ void write_rows(const Ending& ending) {
-    shared_.work[item_ - 1].write_rows(params_, out_, own_row(item_ - 1), ending.factor);
-    shared_.work.release(item_ - 1);
+    const Work<Traits>& work = shared_.work[ending.item];
+    if constexpr (Traits::kStagesOut) {
+      const u32 warp = thread_index_anew() / 32;
+      store_rows<Element>(out_, ending.factors, shared_.out[warp - 4], work.out, params_.out.token_stride,
+                          ending.part * kWarpgroupRows + warp % 4 * 16, work.rows, params_.value_dim);
+    } else {
+      work.write_rows(params_, out_, own_row(ending.part), ending.factors);
+    }
+    if (ending.releases) shared_.work.release(ending.item);
   }
 
-  __device__ const auto& walk() const { return shared_.work[item_].walk; }
-  __device__ const auto& query_tile() const { return shared_.q[shared_.q_ring.stage(item_)]; }
-  /// Which 64 of an item's queries are this warpgroup's.
-  __device__ int part(u32 item) const {
-    return Traits::kSkipsTiles ? (warpgroup_ + item) % Traits::kWarpgroups : warpgroup_;
+  __device__ const Work<Traits>& work() const { return shared_.work[item_]; }
+  __device__ const auto& walk() const { return work().walk; }
+  __device__ u32 turn() const { return Traits::kSkipsTiles ? turn_ : item_; }
+  __device__ auto& query_ring() const { return shared_.q_rings[warpgroup_]; }
+  __device__ const auto& query_tile() const { return shared_.q[warpgroup_][query_ring().stage(turn())]; }
+  static __device__ int own_row(int part) {
+    return part * kWarpgroupRows + fragment_row(thread_index_anew());
   }
-  __device__ int own_row(u32 item) const {
-    return part(item) * kWarpgroupRows + fragment_row(thread_index_anew());
-  }
-  __device__ int own_row() const { return own_row(item_); }
-  __device__ int first_row() const { return part(item_) * kWarpgroupRows; }
+  __device__ int own_row() const { return own_row(part_); }
+  __device__ int first_row() const { return part_ * kWarpgroupRows; }
 
   const FlashForwardParams& params_;
   SharedPlan<Traits>& shared_;
   const int warpgroup_;
 
   u32 item_ = 0;
-  u32 use_ = 0;  // the tiles weighed so far, in all items
-  int key_;      // the walk's step for the next tile
+  int part_;      // of that item
+  u32 turn_ = 0;  // the parts that this warpgroup has had
+  bool is_last_part_;
+  u32 first_use_;  // of the item
+  u32 use_ = 0;    // of the rings, by the next tile
+  int key_;        // the walk's step for the next tile
   int key_end_;
   int full_begin_;  // all of the warpgroup's rows see the keys in this range
   int full_end_;
@@ -449,21 +376,26 @@ __global__ __launch_bounds__(kPlan.threads(),
   auto& shared = shared_plan<SharedPlan<Traits>>();
   if (threadIdx.x == 0) {
     constexpr int kComputeWarps = 4 * Traits::kWarpgroups;
-    shared.q_ring.init(1, kComputeWarps);
-    shared.k_ring.init(1, kComputeWarps);
-    shared.v_ring.init(1, kComputeWarps);
+    for (auto& ring : shared.q_rings) ring.init(1, 4);
+    const int key_readers = kComputeWarps << Traits::is_paired();
+    shared.k_ring.init(1, key_readers);
+    shared.v_ring.init(1, key_readers);
+    if (Traits::is_paired()) shared.tickets.init();
     if constexpr (Score::kStagesBias) shared.bias_ring.init(1, kComputeWarps);
     shared.work.init(kComputeWarps + 3);
     shared.wants_work.init(1);
     fence_shared_for_async();
   }
   __syncthreads();
+  if (Traits::is_paired()) sync_cluster();
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     shrink_registers<Traits::kProducerRegisters>();
     const int warp = warp_index();
-    if (Traits::kDrawsBatches && warp == 3) return draw_work(params, shared);
+    if constexpr (Traits::kDrawsBatches) {
+      if (warp == 3) return draw_batches(params, shared);
+    }
     if (!elect_one()) return;
     if (!Traits::kDrawsBatches && warp == 3) draw_work(params, shared);
     if (warp == 0) load_keys(params, shared);

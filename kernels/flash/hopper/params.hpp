@@ -22,6 +22,9 @@ inline constexpr int kWideThreads = 4 * kWarpgroupThreads;
 /// For the gradients of a score's inputs: two summers and a loader.
 inline constexpr int kScoreSumThreads = 3 * kWarpgroupThreads;
 
+/// The forward's items are dealt to its warpgroups in parts of 64 queries.
+inline constexpr int kMostItemParts = 8;
+
 /// The shape of a forward kernel.
 struct FlashForwardPlan {
   int head_dim;  // both rounded up to 16
@@ -33,6 +36,10 @@ struct FlashForwardPlan {
   bool queries_in_registers;
   /// Whether a warpgroup passes over the tiles of keys that none of its own queries sees.
   bool skips_tiles;
+  /// Whether it waits for P V before it takes the exponentials, and so can round each weight at once.
+  bool rounds_early;
+  /// Whether it can also be launched in clusters of two CTAs, which then share their loads of K and V.
+  bool may_pair;
 
   constexpr int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
 };

@@ -29,7 +29,7 @@ int blocks_for(const Target& target, bool is_persistent, int items) {
 template <class Input>
 FlashForwardParams<Input> forward_params(const Target& target, const FlashAttentionProblem& problem,
                                          const Sequences& sequences, const CallMask& mask, int* ticket,
-                                         MakeInput<Input> make_input, int tile_keys) {
+                                         MakeInput<Input> make_input, int query_rows, int tile_keys) {
   const int multiprocessors = target.gpu->multiprocessors;
   const int heads = size(problem.q, 2);
   const int heads_per_kv = heads / size(problem.k, 2);
@@ -37,7 +37,7 @@ FlashForwardParams<Input> forward_params(const Target& target, const FlashAttent
     return make_input(tensor, problem.packed.has_value(), rows);
   };
   return {
-      .q = input(problem.q, sequences.query_tile_rows),
+      .q = input(problem.q, query_rows),
       .k = input(problem.k, tile_keys),
       .v = input(problem.v, tile_keys),
       .out = head_tensor(problem.out),
@@ -60,16 +60,6 @@ FlashForwardParams<Input> forward_params(const Target& target, const FlashAttent
       .lists = mask.lists(),
       .variant = variant_inputs_of(problem),
   };
-}
-
-/// The mean length of the sequences in Q or K.
-std::int64_t mean_length(const FlashAttentionProblem& problem, const TensorView& tensor) {
-  const std::int64_t sequences = problem.packed ? problem.packed->cu_seqlens_k.size(0) - 1 : 1;
-  return tensor.size(1) / std::max<std::int64_t>(sequences, 1);
-}
-
-std::int64_t window_of(const FlashAttentionProblem& problem) {
-  return problem.window_left + problem.window_right;
 }
 
 bool has_short_items(const FlashAttentionProblem& problem) {
@@ -419,7 +409,7 @@ class Backward {
     mask.prepare(layout_.sequences());
     int* ticket = counters_.data_as<int>() + plan_.passes.size();
     FlashQueryGradParams<Input> params = {forward_params(target_, inputs_, layout_.sequences(), mask, ticket,
-                                                         plan_.make_input, plan_.tile_keys),
+                                                         plan_.make_input, pass.query_rows, plan_.tile_keys),
                                           input(problem_.dout, pass.query_rows),
                                           stats_.data_as<QueryTileStats>(), bounds(), softmax_scale()};
     params.out = head_tensor(problem_.dq);
@@ -477,18 +467,28 @@ class Backward {
 
 }  // namespace
 
+std::int64_t mean_length(const FlashAttentionProblem& problem, const TensorView& tensor) {
+  const std::int64_t sequences = problem.packed ? problem.packed->cu_seqlens_k.size(0) - 1 : 1;
+  return tensor.size(1) / std::max<std::int64_t>(sequences, 1);
+}
+
+std::int64_t window_of(const FlashAttentionProblem& problem) {
+  return problem.window_left + problem.window_right;
+}
+
 template <class Input>
 void flash_forward(const Context& context, const Target& target, const FlashAttentionProblem& problem,
                    const FlashForwardLaunches<Input>& plan) {
   const Device device = target.device;
   const FlashKernel& kernel = plan.kernel;
   const int heads = size(problem.q, 2);
-  SequenceLayout layout(problem, kernel.query_rows);
+  SequenceLayout layout(problem, plan.item_parts * kernel.query_rows);
   const int items = checked_items(std::int64_t{layout.sequences().query_tiles} * heads);
-  const int blocks = blocks_for(target, plan.is_persistent, items);
+  const int clusters =
+      plan.is_persistent ? std::min(items, target.persistent_blocks() / plan.cluster_blocks) : items;
 
   Tensor ticket;
-  if (problem.packed || items > blocks) {
+  if (problem.packed || items > clusters) {
     ticket = runtime::allocate_scratch(context, {1}, DType::kInt32, device);
     if (problem.packed) {
       layout.plan_packed(context, ticket.data_as<int>());
@@ -500,11 +500,20 @@ void flash_forward(const Context& context, const Target& target, const FlashAtte
   const CallMask mask(context, problem, layout.sequences(), plan.tile_keys, Pass::kForward);
   mask.prepare(layout.sequences());
 
-  FlashForwardParams<Input> params = forward_params(target, problem, layout.sequences(), mask,
-                                                    ticket.data_as<int>(), plan.make_input, plan.tile_keys);
-  if (kernel.stages_bias) params.bias = bias_input(problem, plan.make_input, kernel.query_rows);
-  if (items >= kManyRounds * blocks && has_short_items(problem)) params.schedule.batch = 2;
-  runtime::launch(context, device, kernel.spec, {blocks, kernel.threads, kernel.shared_bytes}, &params);
+  FlashForwardParams<Input> params =
+      forward_params(target, problem, layout.sequences(), mask, ticket.data_as<int>(), plan.make_input,
+                     kernel.query_rows, plan.tile_keys);
+  if (kernel.stages_bias)
+    params.bias = bias_input(problem, plan.make_input, plan.item_parts * kernel.query_rows);
+  params.schedule.group_tiles /= plan.cluster_blocks;
+  params.schedule.last_group_tiles /= plan.cluster_blocks;
+  if (items >= kManyRounds * clusters && has_short_items(problem)) {
+    params.schedule.batch = 2;
+    params.schedule.run = plan.batch_run;
+  }
+  runtime::launch(context, device, kernel.spec,
+                  {clusters * plan.cluster_blocks, kernel.threads, kernel.shared_bytes, plan.cluster_blocks},
+                  &params);
 }
 
 template <class Input>

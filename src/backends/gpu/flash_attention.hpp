@@ -11,6 +11,10 @@
 
 namespace foveal::gpu {
 
+/// The mean length of the sequences in Q or K.
+std::int64_t mean_length(const ops::FlashAttentionProblem& problem, const TensorView& tensor);
+std::int64_t window_of(const ops::FlashAttentionProblem& problem);
+
 // A thread needs one register for every 2 columns of its sums, and every 4 of a left operand.
 constexpr int sum_registers(int columns) { return columns / 2; }
 constexpr int operand_registers(int columns) { return columns / 4; }
@@ -29,6 +33,9 @@ struct FlashForwardLaunches {
   int tile_keys;
   bool is_persistent;  // one CTA on each SM draws the items; otherwise each item has its own
   MakeInput<Input> make_input;
+  int item_parts = 1;      // An item has so many times the kernel's `query_rows`.
+  int cluster_blocks = 1;  // So many CTAs share it.
+  int batch_run = 1;       // the schedule's `run`, if items are drawn in batches
 };
 
 template <class Input>

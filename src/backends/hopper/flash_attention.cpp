@@ -64,13 +64,21 @@ FlashVariant variant_of(const auto& problem) {
 /// Whether its policies take registers that plain attention leaves free.
 bool needs_registers(const FlashVariant& variant) { return variant.score_registers > 0 || variant.has_bits; }
 
+/// Whether the scores only have to be scaled.
+bool has_plain_scores(const FlashVariant& variant) {
+  bool has_steps = false;
+  variant.scores.for_each_step([&](auto /*step*/) { has_steps = true; });
+  return !has_steps && !gpu::reads_pairs(variant.problem) && !variant.problem.max_logits;
+}
+
 FlashForwardPlan forward_plan(const FlashVariant& variant) {
   FlashForwardPlan plan = {.head_dim = variant.head_dim,
                            .value_dim = variant.value_dim,
                            .warpgroups = 2,
                            .tile_keys = 128,
                            .stages = 2,
-                           .query_stages = 1};
+                           .query_stages = 1,
+                           .rounds_early = has_plain_scores(variant)};
 
   // Narrow heads are bound by the softmax, which a third warpgroup hides better. That leaves no register to
   // spare, and a mask's lists are for two.
@@ -98,7 +106,32 @@ FlashForwardPlan forward_plan(const FlashVariant& variant) {
   }
   plan.queries_in_registers =
       registers() + operand_registers(plan.head_dim) + variant.score_registers <= kMatrixRegisters;
+  // Narrower heads gain too little by it.
+  plan.may_pair = plan.head_dim + plan.value_dim >= 320 && has_plain_scores(variant) && !variant.has_bits;
   return plan;
+}
+
+/// Whether pairs of CTAs save more by sharing K and V than their larger items waste at the edges of the band.
+bool should_pair(const Target& target, const ops::FlashAttentionProblem& problem) {
+  constexpr std::int64_t kLongEnough = 6144;
+  return target.persistent_blocks() % 2 == 0 &&
+         std::min({gpu::mean_length(problem, problem.q), gpu::mean_length(problem, problem.k),
+                   gpu::window_of(problem)}) >= kLongEnough;
+}
+
+/// The parts of an item for warpgroups that take them in rotation. If all keys of a sequence fit in the rings
+/// at once, larger items load them less often, and leave no item with a mere remnant of the queries.
+int rotating_parts(const Target& target, const ops::FlashAttentionProblem& problem,
+                   const FlashForwardPlan& plan) {
+  constexpr int kEnoughRounds = 4;
+  if (problem.packed || problem.k.size(1) > std::int64_t{plan.stages} * plan.tile_keys)
+    return plan.warpgroups;
+  const std::int64_t parts = ceil_div<std::int64_t>(problem.q.size(1), kWarpgroupRows);
+  const std::int64_t items = ceil_div<std::int64_t>(parts, kMostItemParts);
+  if (items * problem.q.size(0) * problem.q.size(2) <
+      std::int64_t{kEnoughRounds} * target.persistent_blocks())
+    return plan.warpgroups;
+  return std::max(static_cast<int>(ceil_div(parts, items)), plan.warpgroups);
 }
 
 struct BackwardBuffers {
@@ -197,7 +230,7 @@ gpu::FlashKernel backward_kernel(const FlashVariant& variant, const FlashBackwar
 
 }  // namespace
 
-gpu::FlashForwardLaunches<TensorMap> plan_flash_forward(const Target& /*target*/,
+gpu::FlashForwardLaunches<TensorMap> plan_flash_forward(const Target& target,
                                                         const ops::FlashAttentionProblem& problem) {
   if (gpu::has_wide_heads(problem)) return kWideKernel.forward(problem);
   const FlashVariant variant = variant_of(problem);
@@ -207,16 +240,22 @@ gpu::FlashForwardLaunches<TensorMap> plan_flash_forward(const Target& /*target*/
       Named{"value_dim", plan.value_dim}, Named{"warpgroups", plan.warpgroups},
       Named{"tile_keys", plan.tile_keys}, Named{"stages", plan.stages},
       Named{"query_stages", plan.query_stages}, Named{"queries_in_registers", plan.queries_in_registers},
-      Named{"skips_tiles", plan.skips_tiles});
+      Named{"skips_tiles", plan.skips_tiles}, Named{"rounds_early", plan.rounds_early},
+      Named{"may_pair", plan.may_pair});
+  const int blocks = plan.may_pair && should_pair(target, problem) ? 2 : 1;
   return {.kernel = {.spec = {"flash/hopper/forward.cuh",
                               variant.kernel("foveal::hopper::flash_forward", fields)},
                      .threads = plan.threads(),
                      .shared_bytes = kMaxSharedBytes,
-                     .query_rows = plan.warpgroups * kWarpgroupRows,
+                     .query_rows = kWarpgroupRows,
                      .stages_bias = variant.stages_bias},
           .tile_keys = plan.tile_keys,
           .is_persistent = true,
-          .make_input = bounded_map};
+          .make_input = bounded_map,
+          .item_parts = plan.skips_tiles ? rotating_parts(target, problem, plan) : blocks * plan.warpgroups,
+          .cluster_blocks = blocks,
+          // Deep rings overlap a batch's two items, which then had better share their keys.
+          .batch_run = plan.stages > 2 ? 2 : 1};
 }
 
 gpu::FlashBackwardLaunches<TensorMap> plan_flash_backward(const Target& /*target*/,

@@ -176,6 +176,8 @@ NEW = torch.ones(2, 3, KEY_HEADS, WIDTH)
         ({"v": NEW[:, :2]}, ValueError, "v has shape"),
         ({"v": NEW.half()}, TypeError, "the cache's torch.float32"),
         ({"cache_batch_idx": int32([0, -1], "cpu")}, RuntimeError, "names a row"),
+        ({"cache_leftpad": int32([0, -1], "cpu")}, RuntimeError, "cache_leftpad must not be negative"),
+        ({"cache_leftpad": int32([5, 0], "cpu")}, RuntimeError, "nor exceed cache_seqlens"),
         ({"block_table": int32([[0], [2]], "cpu")}, RuntimeError, "names a page"),
         ({"cache_seqlens": int32([0, 2**31 - 1], "cpu")}, RuntimeError, "must fit into the cache"),
         ({"rotary_cos": torch.ones(16, 8)}, TypeError, "cos and sin must be tensors"),

@@ -52,6 +52,15 @@ def _check_pages(name: str, table: Tensor, k: Tensor, lengths: Tensor | None) ->
     assert_on_device(~is_wrong.any(), f"{name} names a page that the cache does not have")
 
 
+def _check_padding(padding: Tensor, appended_at: Any) -> None:
+    is_right = padding >= 0
+    if appended_at is not None:  # Keys that land in the padding would be hidden.
+        is_right &= padding <= appended_at
+    assert_on_device(
+        is_right.all(), "cache_leftpad must not be negative, nor exceed cache_seqlens when keys are appended"
+    )
+
+
 def _gather(table: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     pages = table.clamp(0, k.shape[0] - 1)
     keys = k[pages].flatten(1, 2)
@@ -146,6 +155,8 @@ class Cache:
                     "cache_seqlens must not be negative, and with the new keys must fit into the cache; it "
                     f"is {old}, and the cache holds {self.capacity}"
                 )
+        if self.cache_leftpad is not None:
+            _check_padding(self.cache_leftpad, old if appends else None)
         self.cache_seqlens = known
         if appends or known is None or not self._has_plain_rows():
             tables = self._per_sequence(old, batch), self.cache_batch_idx, self.block_table
@@ -220,7 +231,7 @@ class Cache:
                 _check_ints(name, rows, 1, batch, q.device)
         if self.block_table is not None:
             count = batch if self.cache_batch_idx is None else None
-            _check_ints("the table of pages", self.block_table, 2, count, q.device)
+            _check_ints("block_table (or page_table)", self.block_table, 2, count, q.device)
         if not (self.cache_seqlens is None or isinstance(self.cache_seqlens, (int, Integral, torch.SymInt))):
             _check_ints("cache_seqlens", self.cache_seqlens, 1, batch, q.device)
         if self._has_plain_rows() and self.k.shape[0] < batch:

@@ -307,6 +307,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
+def has_output_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_pre_hooks

@@ -252,3 +252,13 @@ def test_a_whole_step_in_a_cuda_graph(gpu):
     options["seqused"][0] = 25
     graph.replay()
     assert_near(results, full_step(make_layer(gpu), hidden, dout, **options), BF16)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", ["linear_kv_up_proj", "kv_layernorm", "indexer.k_norm"])
+def test_a_forward_hook_that_cannot_run_gets_a_warning(name, compiled, compiler):
+    layer = make_layer("cpu")
+    layer.get_submodule(name).register_forward_hook(lambda _, __, out: out * 0)
+    call = torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
+    with pytest.warns(UserWarning, match="forward hooks of a .* do not run"):
+        call(torch.randn(1, 9, CONFIG.hidden_size))

@@ -4,6 +4,7 @@ Wherever weights are passed to a step, a projection is anything that can be call
 wrapped, as for LoRA. A norm is a module that is never called: the kernels read its weights and its epsilon.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +19,7 @@ from foveal.ops import core
 from foveal.ops._operator import autocast
 from foveal.ops.rounding import quantize_index
 from foveal.parallel.ranks import ALONE, Ranks
+from foveal.torch_internals import constant_under_compile, has_output_hooks
 
 INDEXER_MODES = ("sparse", "warmup", "frozen")
 
@@ -66,9 +68,25 @@ def norm_eps(norm: Any, default: float) -> float:
     return torch.finfo(torch.float32).eps if eps is None else eps  # as `nn.RMSNorm` reads None
 
 
+def uncalled_weight(module: Any, batch: Batch) -> Tensor:
+    """The weight of a module that the kernels stand in for."""
+    if isinstance(module, nn.Module) and has_output_hooks(module):
+        _warn_of_skipped_hooks(type(module).__name__)
+    return batch.layout.weight(module.weight)
+
+
+@constant_under_compile
+def _warn_of_skipped_hooks(kind: str) -> None:
+    warnings.warn(
+        f"the forward hooks of a {kind} in the layer do not run, because the kernels read the weights of the "
+        "norms and of the K/V up-projection and never call them; hook the layer or another projection",
+        stacklevel=1,
+    )
+
+
 def rms_norm(x: Tensor, norm: Any, batch: Batch, default_eps: float, **options: Any) -> Tensor:
     """`core.norm` with the weight and the epsilon of a module, and zeros for the batch's padding."""
-    weight, eps = batch.layout.weight(norm.weight), norm_eps(norm, default_eps)
+    weight, eps = uncalled_weight(norm, batch), norm_eps(norm, default_eps)
     return core.norm(x, weight, eps=eps, mask=batch.ends, **options)
 
 
@@ -103,7 +121,7 @@ def indexer_steps(
             _refuse_norm(norm, "a LayerNorm as the indexer's k_norm")
         keys = core.norm(
             batch.project_hidden(weights.wk, hidden),
-            batch.layout.weight(norm.weight),
+            uncalled_weight(norm, batch),
             batch.layout.weight(norm.bias),
             eps=norm.eps,
             centered=True,

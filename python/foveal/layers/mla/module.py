@@ -17,7 +17,7 @@ from foveal.layers.mla.route import EXPANDED, choose_route
 from foveal.layers.mla.steps import MLAWeights, captured_mass, mla_steps
 from foveal.layers.module import Layer
 from foveal.layers.rotary import read_rope
-from foveal.layers.steps import IndexerWeights, indexer_steps
+from foveal.layers.steps import IndexerWeights, indexer_steps, uncalled_weight
 from foveal.ops import core
 from foveal.parallel import checkpoints
 from foveal.parallel.context_plan import ContextPlan
@@ -330,7 +330,7 @@ class AbsorbedMLA(Layer):
                 f"{name} is a {type(module).__name__}; expected a plain Linear without a bias, because the "
                 "attention reads its weight and never calls it"
             )
-        return torch.unflatten(batch.layout.weight(module.weight), 0, (self._heads, -1))
+        return torch.unflatten(uncalled_weight(module, batch), 0, (self._heads, -1))
 
     @property
     def _heads(self) -> int:

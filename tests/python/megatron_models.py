@@ -46,6 +46,10 @@ from megatron.core.transformer.experimental_attention_variant import deepseek_v4
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 VOCABULARY, MICROBATCHES = 64, 2
+TP, CP, PP, EP = (
+    {f"{name}_parallel_size": 2} for name in ("tensor_model", "context", "pipeline_model", "expert_model")
+)
+SPLIT = {"split_kv_up_proj": True}
 _COMMON = {
     "num_layers": 2,
     "hidden_size": 64,

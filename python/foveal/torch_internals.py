@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -111,6 +112,11 @@ def is_intercepted() -> bool:
             and torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         )
     )
+
+
+def has_function_modes() -> bool:
+    """The mode that sets the default device does not count."""
+    return any(type(mode) is not DeviceContext for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def is_in_forward_ad() -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -80,6 +81,27 @@ def test_queries_are_rotated_in_place_only_if_nothing_sees_them(device, mode, ex
     assert_identical(*(full_step(layer, hidden, dout) for layer in layers))
     assert len(rotations) == (mode != "warmup")  # The dense loss reads them afterwards.
     assert torch.equal(*seen)
+
+
+def test_a_function_mode_may_keep_the_queries(device, monkeypatch):
+    (hidden,), layer = normal(1, 100, device=device), make_layer(device, expanded_tokens=100)
+    seen, rotations, rotate = [], [], core.rotate_in_place
+    monkeypatch.setattr(core, "rotate_in_place", lambda scores: rotations.append(1) or rotate(scores))
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch.mm:
+                seen.append((result, result.clone()))
+            return result
+
+    with Recorder():
+        layer(hidden)
+    assert seen
+    assert all(torch.equal(*pair) for pair in seen)
+    with torch.device(device):  # This mode keeps nothing.
+        layer(hidden)
+    assert len(rotations) == 1
 
 
 def test_a_checkpoint_may_recompute_the_queries_under_another_mode(device):

@@ -15,7 +15,13 @@ from foveal.layers.mla.route import EXPANDED, MIXED, choose_route
 from foveal.layers.steps import IndexerCall, has_losses, quantized, reduced_loss, rms_norm, run_indexer
 from foveal.ops import core
 from foveal.parallel.ranks import ALONE, Ranks
-from foveal.torch_internals import has_global_hooks, has_hooks, has_saved_tensor_hooks, is_intercepted
+from foveal.torch_internals import (
+    has_function_modes,
+    has_global_hooks,
+    has_hooks,
+    has_saved_tensor_hooks,
+    is_intercepted,
+)
 
 # Rotating a token's query in place costs about this fraction of copying it for the forward and the backward.
 _ROTATION_COST = 0.2
@@ -269,11 +275,9 @@ def _is_unwatched(projection: Any, batch: Batch) -> bool:
     """Whether nothing but the core will see the projection's result."""
     if torch.compiler.is_compiling() or type(projection) is not Linear or type(batch) is not Batch:
         return False
-    is_watched = (
-        "forward" in vars(projection) or has_hooks(projection) or has_global_hooks() or is_intercepted()
-    )
+    is_hooked = "forward" in vars(projection) or has_hooks(projection) or has_global_hooks()
     # A checkpoint might recompute q under other hooks or modes, for a backward that expects this one.
-    return not (is_watched or has_saved_tensor_hooks())
+    return not (is_hooked or is_intercepted() or has_function_modes() or has_saved_tensor_hooks())
 
 
 def _rotated_for(early: core.EarlyTokens, scores: core.Scores) -> core.Scores:

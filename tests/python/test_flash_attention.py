@@ -49,6 +49,12 @@ def test_head_sizes_packed_with_every_option(device, dtype, widths, softcap, det
     ).check()
 
 
+@pytest.mark.parametrize("widths", [(200, 200), (208, 136), (224, 224)], ids=variant_id)
+def test_head_sizes_with_room_for_one_tile_of_queries(device, widths):
+    """The backward loads the next dO early, and at 208 channels has registers left that it must not use."""
+    dense(device, 300, 200, batch=1, widths=widths).check()
+
+
 @pytest.mark.parametrize("widths", sorted({widths for _, widths, _ in FLASH_ATTENTION}), ids=variant_id)
 def test_head_sizes_in_float32(dirty_memory, widths):
     torch.manual_seed(0)

@@ -29,6 +29,7 @@ struct FlashBackwardTraits {
   static constexpr bool kStartsBoth = kPlan.starts_both;
   static constexpr bool kHasEarlyRing = kPlan.has_early_ring;
   static constexpr bool kOverlapsSteps = kPlan.overlaps_steps;
+  static_assert(!(kStartsBoth && kHasEarlyRing), "dO is given back before S starts");
 
   static constexpr bool kTakesNotes = Mask::kIsListed || Score::kReadsPair;
   static constexpr int kKeys = kBackwardKeys;

@@ -194,6 +194,7 @@ FlashBackwardPlan main_pass(const FlashVariant& variant, bool makes_dv) {
   };
   const BackwardBuffers buffers = *std::find_if(kBackwardBuffers.begin(), kBackwardBuffers.end() - 1, fits);
   const int left = spare - step_registers(variant, buffers.step_rows, true);
+  const bool has_early_ring = buffers.stages == 1;
   return {
       .head_dim = variant.head_dim,
       .value_dim = variant.value_dim,
@@ -206,8 +207,8 @@ FlashBackwardPlan main_pass(const FlashVariant& variant, bool makes_dv) {
       .sum_slots = buffers.sum_slots,
       .keys_in_registers = left >= operand_registers(variant.head_dim + (is_plain ? 0 : variant.value_dim)),
       .values_in_registers = left >= operand_registers(variant.head_dim + variant.value_dim),
-      .starts_both = left >= 0,
-      .has_early_ring = buffers.stages == 1,
+      .starts_both = left >= 0 && !has_early_ring,
+      .has_early_ring = has_early_ring,
       .overlaps_steps = is_plain && variant.head_dim <= 64 && variant.value_dim <= 64};
 }
 

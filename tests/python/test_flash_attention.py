@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from flash_cases import dense, offsets, packed
-from harness import BF16, FP16, FP32, assert_identical
+from harness import BF16, FP16, FP32, assert_identical, scratch_bytes
 from kernel_variants import FLASH_ATTENTION, variant_id
 
 MASKS = {
@@ -158,6 +158,13 @@ def test_items_that_share_their_keys(device, dtype, widths):
 def test_packed_items_that_share_their_keys(gpu):
     case = packed(gpu, offsets([3000, 0, 1900]), tokens=(5000, 5000), heads=(8, 2), causal=True)
     check_in_both_orders(case)
+
+
+@pytest.mark.parametrize("heads", [(28, 4), (40, 8)], ids=variant_id)
+def test_a_prime_group_is_not_split_at_any_cost(gpu, heads):
+    """It can only be split into single heads, whose parts of dK and dV would take more than 384 MiB."""
+    case = dense(gpu, 16384, 16384, batch=1, heads=heads, widths=(128, 128), causal=True)
+    assert scratch_bytes(case.run) <= 4 * case.inputs["q"].numel() + (384 << 20)
 
 
 @key_grad_kernels

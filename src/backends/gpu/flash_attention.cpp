@@ -124,7 +124,9 @@ bool drifts_apart(const FlashAttentionProblem& problem, int heads) {
   constexpr std::int64_t kSpareBytes = std::int64_t{384} << 20;
   const std::int64_t queries = problem.q.size(1);
   const std::int64_t channels = item_channels(problem, heads);
-  const std::int64_t finer_parts = 2 * problem.q.size(2) / problem.k.size(2) / heads;
+  const std::int64_t group = problem.q.size(2) / problem.k.size(2);
+  std::int64_t finer_parts = group / heads + 1;
+  while (finer_parts < group && group % finer_parts != 0) ++finer_parts;
   return is_graded(problem) && !problem.mask && problem.window_left >= problem.k.size(1) &&
          channels > kChannelsInL2 && queries / 2 * channels >= kLongItem &&
          finer_parts * (problem.k.numel() + problem.v.numel()) * 4 <= kSpareBytes;

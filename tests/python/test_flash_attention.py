@@ -92,6 +92,16 @@ def test_many_heads_whose_keys_all_fit_in_shared_memory(gpu, lengths, mask):
     dense(gpu, *lengths, batch=40, heads=(15, 5), sink=True, **mask).check()
 
 
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("widths", [(192, 128), (256, 64), (256, 256)], ids=variant_id)
+def test_pairs_of_ctas_on_sequences_that_are_mostly_padding(device, widths, causal):
+    """Pairs are chosen by the shapes. Here one of a pair often has no query, and most items have no key.
+    Values of 64 channels are loaded by one CTA alone."""
+    used = {"used_q": [385, 70], "used_k": [300, 0]}
+    settings = {"heads": (2, 1), "widths": widths, "causal": causal, "sink": True}
+    packed(device, offsets([12200, 100]), **used, **settings).check()
+
+
 @every_mask
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 127, 128, 129, 191, 192, 193, 256, 257, 385])
 def test_lengths_around_tile_edges(device, length, mask):

@@ -146,8 +146,8 @@ def info() -> Info:
 def set_sm_margin(sms: int) -> int:
     """Makes foveal's persistent kernels leave SMs free, so that NCCL's kernels can start while they run.
 
-    It holds for every later call in the process, backwards included, and changes no result. A kernel gets at
-    least one SM, and a CUDA graph keeps the margin of its capture.
+    It holds for every later call in the process, backwards included. It changes no forward and no
+    deterministic backward. A kernel gets at least one SM, and a CUDA graph keeps the margin of its capture.
 
     Args:
         sms: How many SMs stay free. At first, none do.

@@ -10,6 +10,7 @@ import torch
 import foveal
 from flash_cases import dense
 from foveal import runtime
+from foveal.cli.bench.holder import holding
 from harness import BF16, assert_identical, random
 from latent_cases import mla
 from sparse_cases import sparse
@@ -117,6 +118,28 @@ def margin(sms):
         yield
     finally:
         assert runtime.set_sm_margin(0) == sms
+
+
+def test_pairs_of_ctas_under_margins_held_sms_and_graphs(gpu):
+    """On Hopper, this forward runs in clusters unless the margin is odd."""
+    q, k, v = (random(2, 8192, 4, 256, device=gpu) for _ in range(3))
+
+    def attend():
+        return {"out": foveal.flash_attn_func(q, k, v, causal=True)}
+
+    expected = attend()
+    for sms in (7, 8):
+        with margin(sms):
+            assert_identical(attend(), expected)
+    with holding(3, q.device, limit_seconds=20):
+        beside_another = attend()
+        torch.cuda.current_stream().synchronize()
+    assert_identical(beside_another, expected)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = attend()
+    for _ in range(2):
+        graph.replay()
+    assert_identical(replayed, expected)
 
 
 def test_the_setting_is_read_at_each_call(gpu, monkeypatch):

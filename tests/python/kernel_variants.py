@@ -20,6 +20,8 @@ SPARSE_ATTENTION = [*[(BF16, (width, width)) for width in (64, 128, 256)], (FP16
 # (dtype, (D, v_dim), heads)
 MLA_ATTENTION = [
     *[(BF16, widths, heads) for widths in ((576, 512), (512, 512)) for heads in (64, 128)],
+    (BF16, (64, 32), 128),  # one panel, so that parts of dQ are empty
+    (BF16, (128, 128), 64),
     (BF16, (160, 128), 16),
     (BF16, (288, 256), 16),
     (FP16, (576, 512), 64),

@@ -31,21 +31,25 @@ class Peer {
   __device__ explicit Peer(int rank) : rank_(rank) {}
 
   /// Writes 16 bytes, which count towards those that `received` expects.
-  __device__ void send(u32 address, const u32* words, const Barrier& received) const {
+  __device__ void send(u32 address, const uint4& words, const Barrier& received) const {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::
             "r"(map(address)),
-        "r"(map(received.address())), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+        "r"(map(received.address())), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
         : "memory");
   }
 
-  /// One arrival for a whole warp.
-  __device__ void arrive_as_warp(const Barrier& barrier) const {
-    asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cluster.b64 _, [%0], %1; }" ::
-            "r"(map(barrier.address())),
-        "n"(Barrier::kParts)
-        : "memory");
+  /// One arrival for a whole warp. It is no fence, but it cannot leave before `zero` has been computed.
+  __device__ void arrive_as_warp(const Barrier& barrier, u32 zero = 0) const {
+    const u32 address = map(barrier.address() + zero);
+    if constexpr (Barrier::kParts > 1) {  // Each lane makes one of the parts.
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+    } else {
+      asm volatile(
+          "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+              "r"(address)
+          : "memory");
+    }
   }
 
  private:

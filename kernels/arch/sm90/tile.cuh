@@ -33,6 +33,14 @@ __device__ inline void store_matrices(u32 address, const u32* pairs) {
                : "memory");
 }
 
+/// Reads four such matrices.
+__device__ inline void load_matrices(u32* pairs, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+
 template <int kRows, int kColumns>
 struct alignas(1024) Tile {
   static_assert(kRows % 8 == 0);
@@ -88,11 +96,7 @@ struct alignas(1024) Tile {
   __device__ void read(Fragment<kWidth>& to, int row, int column = 0) const {
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) {
-      u32* pairs = to.pairs + 4 * step;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                   : "r"(lane_address(row, column + 16 * step))
-                   : "memory");
+      load_matrices(to.pairs + 4 * step, lane_address(row, column + 16 * step));
     }
   }
 

@@ -94,8 +94,7 @@ class PairTickets {
   }
 
   __device__ void send(u32 item, u32 ticket) {
-    const u32 words[4] = {ticket};
-    Peer(1).send(shared_address(&slots_[item % kSlots]), words, sent_[item % kSlots]);
+    Peer(1).send(shared_address(&slots_[item % kSlots]), uint4{ticket}, sent_[item % kSlots]);
   }
 
   __device__ u32 receive(u32 item) {

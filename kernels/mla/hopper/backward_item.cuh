@@ -14,6 +14,8 @@ namespace foveal::hopper {
 template <class Traits, bool kGrouped>
 class BackwardItem {
  public:
+  static constexpr bool kIsGroup = kGrouped;
+
   /// A whole warp calls it.
   __device__ BackwardItem(const MlaBackwardParams& params, int number) : params_(params) {
     if constexpr (kGrouped) {
@@ -54,9 +56,10 @@ class BackwardItem {
     return i64{query(half, thread)} * params_.forward.heads + head(half, thread);
   }
 
-  /// One thread starts to fill `tile` with Q or dO. The rows that are not real become zeros.
+  /// One thread starts to fill `tile` with Q or dO from `column` on. The rows that are not real become zeros.
   template <int kColumns>
-  __device__ void load_rows(Tile<kMlaHeads, kColumns>& tile, Barrier& filled, const TensorMap& map) const {
+  __device__ void load_rows(Tile<kMlaHeads, kColumns>& tile, Barrier& filled, const TensorMap& map,
+                            int column = 0) const {
     if constexpr (kGrouped) {
       for (int i = 0; i < params_.groups.size(); ++i) {
 #pragma unroll
@@ -64,11 +67,11 @@ class BackwardItem {
           auto* eights = reinterpret_cast<Tile<8, kPanelColumns>*>(&panel_of(tile, panel));
           load_tile<Reads::kOne>(eights[(i << params_.groups.rows_log2) / 8], filled, map, 0,
                                  i < queries_ ? query_ + i : params_.forward.queries, 0,
-                                 panel * kPanelColumns);
+                                 column + panel * kPanelColumns);
         }
       }
     } else {
-      load_tile<Reads::kOne>(tile, filled, map, 0, query_, first_head_);
+      load_tile<Reads::kOne>(tile, filled, map, 0, query_, first_head_, column);
     }
   }
 
@@ -131,6 +134,26 @@ class BackwardItem {
                    : "l"(params_.groups.viewers + group * params_.groups.slots + slot),
                      "r"(u32{slot < used_.count && used_.list != nullptr && queries_ > 1}));
     }
+    return viewers;
+  }
+
+  /// The same for one slot, that of the thread's row in `WarpKeys`.
+  __device__ u32 read_key_viewers(u32 tile) const {
+    if constexpr (!kGrouped) return 0;
+    const int slot = tile * kMlaKeys + WarpKeys::row(thread_index_anew());
+    u32 viewers = queries_ == 1 && slot < used_.count;
+    if (queries_ > 1 && used_.list == nullptr) {
+      for (int i = 0; i < queries_; ++i) {
+        const UsedKeys& own = params_.forward.used[query_ + i];
+        const u32 place = used_.first + slot - __ldg(&own.first);
+        viewers |= u32{place < static_cast<u32>(__ldg(&own.count))} << i;
+      }
+    }
+    const i64 group = query_ >> (6 - params_.groups.rows_log2);
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u8 %0, [%1]; }"
+                 : "+r"(viewers)
+                 : "l"(params_.groups.viewers + group * params_.groups.slots + slot),
+                   "r"(u32{slot < used_.count && used_.list != nullptr && queries_ > 1}));
     return viewers;
   }
 

@@ -24,7 +24,6 @@ template <class Traits>
 struct SharedPlan {
   Tile<kMlaKeys, Traits::kKeyDim> stages[kStages];
   MlaPanel weights;
-  float largest_q[kMlaHeads / 2][2];      // for each quad's two rows; they come with P
   alignas(8) float sums[2][4][kMlaKeys];  // [tile mod 2, warp, key]
   Ring<kStages> ring;
   Mailbox<int, 2> numbers;
@@ -75,7 +74,6 @@ class Warpgroup {
       const float lift = scales_of(item).lift;
       Fragment<round_up(Traits::kKeyDim, 16)> q;
       take_rows(q);
-      const float largest[2] = {largest_in_row<Element>(q, 0), largest_in_row<Element>(q, 1)};
       skip();
       for (u32 tile = 0; static_cast<int>(tile * kMlaKeys) < item.used().count; ++tile) {
         Accumulator<kMlaKeys> scores;
@@ -87,8 +85,6 @@ class Warpgroup {
         const auto weights = to_fragment<Element>(scores);
         named_sync(kWeightsTaken, 2 * kWarpgroupThreads);
         shared_.weights.write(weights, 0);
-        if (lane_index() % 4 < 2)
-          shared_.largest_q[quad_index()][lane_index() % 2] = lane_index() % 2 ? largest[1] : largest[0];
         named_arrive(kWeightsWritten, 2 * kWarpgroupThreads);
       }
     });
@@ -108,14 +104,14 @@ class Warpgroup {
     named_arrive(kTurnOfScores, 2 * kWarpgroupThreads);
     for_each_item<false>([&](const Item& item) {
       const GradScales scales = scales_of(item);
+      Fragment<round_up(Traits::kKeyDim, 16)> q;
+      take_rows(q);
+      const float largest_q[2] = {largest_in_row<Element>(q, 0), largest_in_row<Element>(q, 1)};
       float deltas[2];
-      item.find_deltas(deltas, scales.upstream, [&] {
-        skip();
-        return &shared_.await_stage(use_);
-      });
+      item.find_deltas(deltas, scales.upstream, [&] { return &shared_.await_stage(use_); });
       Fragment<round_up(Traits::kValueDim, 16)> dout;
       take_rows(dout);
-      const float largest[2] = {largest_in_row<Element>(dout, 0), largest_in_row<Element>(dout, 1)};
+      const float largest_dout[2] = {largest_in_row<Element>(dout, 0), largest_in_row<Element>(dout, 1)};
       for (int slot = 0; slot < item.used().count; slot += kMlaKeys) {
         Accumulator<kMlaKeys> terms;
         start_with_keys(terms, dout, kTurnOfGradients, kTurnOfScores);
@@ -123,7 +119,7 @@ class Warpgroup {
         add_sums();
         wait_products<0>(terms);
         release();
-        to_terms(terms, deltas, largest);
+        to_terms(terms, deltas, largest_q, largest_dout);
         sum = sum_rows(terms) * scales.unit;
         key = keys[lane_index() % kMlaWarpKeys];
       }
@@ -204,18 +200,19 @@ class Warpgroup {
   }
 
   /// Turns dP into the terms of the bound. dS is rounded as in the main pass, since a subnormal may double.
+  /// That pass makes dS from P before it is rounded, which the larger scale allows for.
   __device__ void to_terms(Accumulator<kMlaKeys>& terms, const float (&deltas)[2],
-                           const float (&largest_dout)[2]) {
+                           const float (&largest_q)[2], const float (&largest_dout)[2]) {
     Fragment<kMlaKeys> weights;
     named_sync(kWeightsWritten, 2 * kWarpgroupThreads);
     shared_.weights.read(weights, 0);
-    const float largest_q[2] = {shared_.largest_q[quad_index()][0], shared_.largest_q[quad_index()][1]};
     named_arrive(kWeightsTaken, 2 * kWarpgroupThreads);
+    const float scale = params_.forward.scale * (1 + 0x1p-9f);
 #pragma unroll
     for (int i = 0; i < weights.kSize; ++i) {
       const int half = i % 2;
       const float2 pair = Element::unpack(weights.pairs[i]);
-      const auto gradient = [&](int value) { return (terms[value] - deltas[half]) * params_.forward.scale; };
+      const auto gradient = [&](int value) { return (terms[value] - deltas[half]) * scale; };
       const float2 gradients =
           Element::unpack(Element::pack(pair.x * gradient(2 * i), pair.y * gradient(2 * i + 1)));
       terms[2 * i] = fmaf(fabsf(gradients.x), largest_q[half], pair.x * largest_dout[half]);

@@ -35,6 +35,14 @@ __device__ inline int2 to_fixed_point(float2 values, float units) {
   return {first, __float2int_rn(values.y * units) + (first >> 31)};
 }
 
+/// A rounded strip counts in multiples of this many units, which keeps it within fp16's range.
+template <class Element>
+inline constexpr float kUnitsPerOne = 1 << larger(kFixedPointBits - Element::kLargestExponent, 0);
+
+__device__ inline void add_fixed_point(float* to, int2 words) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(to), "l"(__builtin_bit_cast(u64, words)));
+}
+
 __device__ inline float2 from_fixed_point(int2 words, float units) {
   const float unit = units == 0.f ? kNaN : 1.f / units;
   return {static_cast<float>(words.x) * unit, static_cast<float>(words.y - (words.x >> 31)) * unit};

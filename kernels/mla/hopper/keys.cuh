@@ -56,9 +56,14 @@ class WarpKeys {
  public:
   WarpKeys() = default;
 
+  /// The row of the tile whose key a thread holds.
+  static __device__ int row(u32 thread = threadIdx.x) {
+    return thread / 32 % 4 * kMlaWarpKeys + thread % kMlaWarpKeys;
+  }
+
   /// Starts to read the keys of the tile from `slot`. They are first needed by a copy, so it can run ahead.
   __device__ WarpKeys(const UsedKeys& used, int slot, u32 thread = threadIdx.x) {
-    slot += thread / 32 % 4 * kMlaWarpKeys + thread % kMlaWarpKeys;
+    slot += row(thread);
     key_ = slot < used.count ? used.first + slot : -1;
     // A branch here would make the compiler take its callers' loops for divergent.
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.s32 %0, [%1]; }"
@@ -67,10 +72,15 @@ class WarpKeys {
   }
 
   /// Slots past the last get the warp's first key, which is -1 only if it has none.
-  __device__ void write(int (&keys)[kMlaWarpKeys]) const {
+  __device__ WarpKeys padded() const {
+    WarpKeys keys;
     const int first = (*this)[0];
-    keys[lane_index() % kMlaWarpKeys] = key_ >= 0 ? key_ : first;
+    keys.key_ = key_ >= 0 ? key_ : first;
+    return keys;
   }
+
+  /// That of the thread's `row`.
+  __device__ int own() const { return key_; }
 
   /// The whole warp calls it.
   __device__ int operator[](int row) const { return __shfl_sync(kAllLanes, key_, row); }

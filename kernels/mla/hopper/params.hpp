@@ -14,7 +14,8 @@ inline constexpr int kMlaKeys = 64;
 /// The keys of a tile that one warp loads, and so the height of the TMA box of `kv`.
 inline constexpr int kMlaWarpKeys = 16;
 
-inline constexpr int kMlaThreads = 3 * kWarpgroupThreads;
+inline constexpr int kMlaThreads = 3 * kWarpgroupThreads;  // of the forward and the bounding pass
+inline constexpr int kMlaBackwardThreads = 2 * kWarpgroupThreads;
 /// `mla_convert_table` gives each key a warp.
 inline constexpr int kMlaHelperWarps = 4;
 

@@ -58,7 +58,7 @@ MlaParams forward_params(const ops::MlaAttentionProblem& problem, const Chunk& c
 /// one key.
 std::int64_t most_queries(const ops::MlaAttentionGradProblem& problem) {
   if (!problem.deterministic) return problem.dq.size(0);
-  return problem.dq.dtype() == DType::kFloat16 ? 512 : 4096;
+  return problem.dq.dtype() == DType::kFloat16 ? 256 : 4096;
 }
 
 /// In fp16 each query has scales of its own, so its dKV cannot share a GEMM with another's.
@@ -127,11 +127,12 @@ class Backward {
       if (group_size_ > 1) unite_keys(chunk, params.groups);
       if (plan_.bounding_pass) {
         runtime::fill(context_, bounds_, 0);
-        run_pass(*plan_.bounding_pass, params, std::min(params.items, persistent_blocks_), false);
+        run_pass(*plan_.bounding_pass, params, std::min(params.items, persistent_blocks_), kMlaThreads,
+                 false);
         convert_table(true);
       }
       if (plan_.paced_waves > 0) params.pacing = {chunk.counters + 1, multiprocessors_, plan_.paced_waves};
-      run_pass(plan_.main_pass, params, params.items, plan_.is_paired);
+      run_pass(plan_.main_pass, params, params.items, kMlaBackwardThreads, plan_.is_paired);
       if (plan_.bounding_pass) convert_table(false);
       dsink_.settle(chunk.queries());
     });
@@ -184,10 +185,11 @@ class Backward {
             .items = groups * group_size_ * forward.head_groups};
   }
 
-  void run_pass(const KernelSpec& kernel, const MlaBackwardParams& params, int blocks, bool is_paired) const {
+  void run_pass(const KernelSpec& kernel, const MlaBackwardParams& params, int blocks, int threads,
+                bool is_paired) const {
     runtime::launch(context_, device_, kernel,
                     {.blocks = blocks,
-                     .threads = kMlaThreads,
+                     .threads = threads,
                      .shared_bytes = kMaxSharedBytes,
                      .cluster_blocks = is_paired ? 2 : 1},
                     &params);

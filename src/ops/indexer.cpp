@@ -63,12 +63,18 @@ void compare(const Context& context, Chunk chunk, const ops::IndexerScores& scor
       ops::IndexerLossProblem{scores_of(chunk, scores), target, chunk_loss, chunk.of(known_scores)});
 }
 
+/// A back end may take twice the bytes of `dscores` as scratch, so a large chunk is given to it in halves.
 void differentiate(const Context& context, Chunk chunk, const ops::IndexerLossGradProblem& whole,
                    const TensorView& dscores) {
-  backends::run(context, dscores.device(),
-                ops::IndexerLossGradProblem{scores_of(chunk, whole.scores), dscores, chunk.of(whole.dloss),
-                                            chunk.of(whole.dindex_q), whole.dindex_k,
-                                            chunk.of(whole.dweights), whole.deterministic});
+  const std::int64_t queries = dscores.size(0);
+  const bool is_large = 2 * dscores.numel() * size_of(dscores.dtype()) > ops::kTargetBytes;
+  for (const Chunk rows : ops::chunks(queries, is_large ? (queries + 1) / 2 : queries)) {
+    const Chunk part{chunk.begin + rows.begin, chunk.begin + rows.end};
+    backends::run(context, dscores.device(),
+                  ops::IndexerLossGradProblem{scores_of(part, whole.scores), rows.of(dscores),
+                                              part.of(whole.dloss), part.of(whole.dindex_q), whole.dindex_k,
+                                              part.of(whole.dweights), whole.deterministic});
+  }
 }
 
 // All of the problem but `dscores`.

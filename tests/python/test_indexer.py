@@ -321,6 +321,12 @@ def test_loss_at_full_size(gpu, deterministic):
     loss(gpu, 300, 2500, **settings).check()
 
 
+@both_orders
+def test_a_backward_in_halves(gpu, deterministic):
+    """The scores' gradient takes more than 128 MiB."""
+    loss(gpu, 1101, 31_000, heads=1, widths=SMALL, deterministic=deterministic).check()
+
+
 def test_memory_at_131072_tokens(gpu):
     tokens = 131_072
     starts, ends = foveal.causal_ranges(int32([0, tokens // 2, tokens], gpu), tokens)

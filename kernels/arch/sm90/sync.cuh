@@ -147,11 +147,12 @@ class Ring {
   Barrier released_[kStages];
 };
 
-/// Messages from one thread to several warps. A message stays readable until every reader has released it.
+/// Messages to several warps. A message stays readable until every reader has released it.
 template <class Message, int kSlots>
 class Mailbox {
  public:
-  __device__ void init(int reader_warps) { ring_.init(1, reader_warps); }
+  /// Each of a message's `writers` threads sends it.
+  __device__ void init(int reader_warps, int writers = 1) { ring_.init(writers, reader_warps); }
 
   /// The slot in which to write message `n` before `send(n)`.
   __device__ Message& draft(u32 n) {

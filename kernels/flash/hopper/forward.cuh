@@ -382,7 +382,7 @@ __global__ __launch_bounds__(kPlan.threads(),
     shared.v_ring.init(1, key_readers);
     if (Traits::is_paired()) shared.tickets.init();
     if constexpr (Score::kStagesBias) shared.bias_ring.init(1, kComputeWarps);
-    shared.work.init(kComputeWarps + 3);
+    shared.work.init(kComputeWarps + 3, Traits::kDrawsBatches ? kMostItemParts : 1);
     shared.wants_work.init(1);
     fence_shared_for_async();
   }

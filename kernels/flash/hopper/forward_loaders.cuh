@@ -66,8 +66,7 @@ __device__ void draw_batches(const FlashForwardParams& params, SharedPlan<Traits
     __syncwarp();
     const bool is_stop = work && work->is_stop();
     if (work && !is_stop) work->describe_part(params.band, part);
-    __syncwarp();
-    if (work && part == 0) shared.work.send(item);
+    if (work) shared.work.send(item);
     if (__any_sync(kAllLanes, is_stop)) return;
     shared.wants_work.wait(round);
   }

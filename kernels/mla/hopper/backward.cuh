@@ -60,6 +60,7 @@ class Summer {
 
     named_sync(kGradientsWritten, kTwoWarpgroups);
     first_part_.start({shared_, tile});
+    scatter_.skip_gradients(tile);
     if (tile > 0) scatter_.add_held(kPanels - 1);
     wait_products<0>();
     second_part_.start({shared_, tile});
@@ -106,7 +107,7 @@ class Summer {
       if constexpr (Item::kIsGroup) shared_.viewers[WarpKeys::row()] = viewers;
     }
     __syncwarp();
-    named_arrive(kTileDescribed, kTwoWarpgroups);
+    shared_.tile_described.arrive_as_warp();
   }
 
   /// Finds each row's LSE and delta = dO·O - dLSE, and its share of dsink.
@@ -181,6 +182,7 @@ __global__ __launch_bounds__(kMlaBackwardThreads,
     shared.q_filled.init(1);
     shared.dout_filled.init(1);
     for (Barrier& barrier : shared.kv_filled) barrier.init(kWarpgroupThreads);
+    shared.tile_described.init(kWarpgroupThreads / 32);
     for (Ring<2>& ring : shared.rings) ring.init(1, kPaired ? 2 : 1);
     fence_shared_for_async();
     load_rows(params, shared, item);

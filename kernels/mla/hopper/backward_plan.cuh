@@ -10,9 +10,8 @@
 namespace foveal::hopper::mla_backward_roles {
 
 enum NamedBarrier {
-  kTileDescribed = 1,  // by the summer: its keys' factors and viewers, and with the first tile the rows
-  kGradientsWritten,   // by the scorer: dS
-  kGradientsUsed,      // by all products of dQ
+  kGradientsWritten = 1,  // by the scorer: dS
+  kGradientsUsed,         // by all products of dQ
   kAmongScorer,
   kAmongSummer,
 };
@@ -73,6 +72,7 @@ struct SharedPlan {
   Barrier q_filled;
   Barrier dout_filled;
   Barrier kv_filled[kParts];
+  Barrier tile_described;  // its keys' factors and viewers, and with the first tile the rows
 
   __device__ GradScales scales() const { return scales_at<typename Traits::Element>(&own_scales); }
   /// dS, as [key, head].

@@ -46,7 +46,7 @@ class Scorer {
     const u32 last = (keys - 1) / u32{kMlaKeys};
     for (u32 tile = 0;; ++tile) {
       start_last_scores(tile);
-      named_sync(kTileDescribed, kTwoWarpgroups);
+      shared_.tile_described.wait(tile);
       read_factors();
       wait_products<0>(scores_);
       make_operands(keys - tile * kMlaKeys);

@@ -51,6 +51,8 @@ class Scatter {
     __syncwarp();
   }
 
+  __device__ void skip_gradients(u32 tile) const { passage_.skip(first_message<Traits>(tile)); }
+
   /// Frees the stage that holds a tile's dS.
   __device__ void release_gradients(u32 tile) const {
     passage_.release(first_message<Traits>(tile), messages_);

@@ -66,6 +66,9 @@ class Passage {
   /// Takes the place of `put` where the scorer has filled the stage with something else.
   __device__ void pass(u32 message) const { ring_.filled(message).arrive_as_warp(); }
 
+  /// Takes the place of `read` for such a message, since every phase of a barrier must be waited for.
+  __device__ void skip(u32 message) const { ring_.wait_filled(message); }
+
   /// Waits for a message, and starts to read it.
   __device__ void read(Turned (&strips)[2], u32 message) const {
     if constexpr (kPaired) {

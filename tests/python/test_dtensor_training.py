@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal
 from dtensor_cases import BOTH, LAYERS, SUMS, by_name, compare, grid, line, own, pair, whole, wholes
-from harness import BF16, assert_identical, int32, usual_dtype
+from harness import BF16, FP32, assert_identical, int32, usual_dtype
 from layer_cases import assert_near, gradients, normal
 from parallel_cases import stacked
 from ranks import run_on_ranks
@@ -26,9 +26,12 @@ class Model(nn.Module):
         self.layers = nn.ModuleList(LAYERS[name](device, dtype, **SUMS, **changes) for name in BOTH)
 
     def forward(self, hidden, dout, cu_seqlens=None):
-        total = 0
+        """In 16 bits, the layers stand side by side. On so few tokens, the first one's rounding would move
+        the gradients of the second one's indexer by up to a fifth."""
+        first, total = hidden, 0
         for layer in self.layers:
-            out, loss = checkpoint(layer, hidden, cu_seqlens, use_reentrant=False)
+            given = hidden if hidden.dtype == FP32 else first
+            out, loss = checkpoint(layer, given, cu_seqlens, use_reentrant=False)
             hidden, total = hidden + out, total + loss
         return total + (hidden * dout).sum()
 

@@ -21,8 +21,9 @@ constexpr int kOrderSlack = 4;
 // With so many items for each CTA, drawing them in batches does little harm to the balance.
 constexpr int kManyRounds = 16;
 
-int blocks_for(const Target& target, bool is_persistent, int items) {
-  return is_persistent ? std::min(items, target.persistent_blocks()) : items;
+/// How many items run at once, each on a cluster of `cluster_blocks` CTAs.
+int clusters_for(const Target& target, bool is_persistent, int items, int cluster_blocks = 1) {
+  return is_persistent ? std::min(items, target.persistent_blocks() / cluster_blocks) : items;
 }
 
 /// The arguments of a kernel whose items are tiles of queries.
@@ -399,7 +400,7 @@ class Backward {
       params.dout = input(problem_.dout, pass.query_rows);
       if (pass.stages_bias) params.bias = bias_input(inputs_, plan_.make_input, pass.query_rows);
       runtime::launch(context_, device_, pass.spec,
-                      {blocks_for(target_, plan_.is_persistent, items), pass.threads, pass.shared_bytes},
+                      {clusters_for(target_, plan_.is_persistent, items), pass.threads, pass.shared_bytes},
                       &params);
       ++params.schedule.ticket;
     }
@@ -416,9 +417,9 @@ class Backward {
                                           stats_.data_as<QueryTileStats>(), bounds(), softmax_scale()};
     params.out = head_tensor(problem_.dq);
     params.variant = variant_;
-    runtime::launch(context_, device_, pass.spec,
-                    {blocks_for(target_, plan_.is_persistent, query_items_), pass.threads, pass.shared_bytes},
-                    &params);
+    runtime::launch(
+        context_, device_, pass.spec,
+        {clusters_for(target_, plan_.is_persistent, query_items_), pass.threads, pass.shared_bytes}, &params);
   }
 
   void add_parts(const TensorView& parts, const TensorView& total) const {
@@ -486,8 +487,7 @@ void flash_forward(const Context& context, const Target& target, const FlashAtte
   const int heads = size(problem.q, 2);
   SequenceLayout layout(problem, plan.item_parts * kernel.query_rows);
   const int items = checked_items(std::int64_t{layout.sequences().query_tiles} * heads);
-  const int clusters =
-      plan.is_persistent ? std::min(items, target.persistent_blocks() / plan.cluster_blocks) : items;
+  const int clusters = clusters_for(target, plan.is_persistent, items, plan.cluster_blocks);
 
   Tensor ticket;
   if (problem.packed || items > clusters) {

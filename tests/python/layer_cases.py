@@ -113,8 +113,7 @@ def assert_near(actual, exact, dtype, plain=None):
         error, size = (actual[name].double() - value).norm(), value.norm()
         if dtype == FP32:
             limit = 2e-5 * size
-        elif name.startswith("indexer") or ".indexer." in name:
-            # Rounding takes some of its products to the other side of the ReLU.
+        elif name.startswith("indexer"):  # Rounding takes some of its products to the other side of the ReLU.
             limit = 0.12 * size
         else:
             limit = 0.03 * size if plain is None else 2 * (plain[name].double() - value).norm() + 0.01 * size
